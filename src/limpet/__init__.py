@@ -1,0 +1,36 @@
+"""Fast universal interatomic potentials."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from limpet.errors import LimpetError, ModelError, StructureError
+
+if TYPE_CHECKING:
+    from limpet.calculator import Calculator
+    from limpet.potential import Potential, load
+    from limpet.prediction import Prediction
+
+__version__ = "0.1.0"
+__all__ = [
+    "Calculator",
+    "LimpetError",
+    "ModelError",
+    "Potential",
+    "Prediction",
+    "StructureError",
+    "load",
+]
+
+# Imported on first use, so that `limpet --help` does not wait for PyTorch.
+_MODULES = {
+    "Calculator": "calculator",
+    "Potential": "potential",
+    "Prediction": "prediction",
+    "load": "potential",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'limpet' has no attribute {name!r}")
+    return getattr(import_module(f"limpet.{_MODULES[name]}"), name)

@@ -1,0 +1,1 @@
+"""PET, written once: from edge vectors to last-layer features, with ZBL and LLPR."""

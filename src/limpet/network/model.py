@@ -1,0 +1,65 @@
+"""Everything that defines a trained model, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from limpet.network.hypers import Hypers
+
+# The quantities that a head may predict, and how many numbers each has per atom.
+OUTPUT_SIZES = {"energy": 1, "direct_forces": 3, "direct_stress": 9}
+
+
+@dataclass
+class Target:
+    """One readout of the network."""
+
+    name: str  # its name within the weights' keys, such as "energy/pbe"
+    scale: Tensor  # (elements,) float64
+
+
+@dataclass
+class Uncertainty:
+    """LLPR for an energy: sigma = multiplier * |cholesky^-1 x| for last-layer features x."""
+
+    cholesky: Tensor  # (features, features) float64, lower triangular
+    multiplier: float
+    ensemble: Tensor | None = None  # (members, features) float64, in eV per unit feature
+
+
+@dataclass
+class Head:
+    """The readouts for one level of theory."""
+
+    targets: dict[str, Target]  # by the keys of OUTPUT_SIZES; "energy" is always there
+    offsets: Tensor  # (elements,) float64, eV
+    theory: str | None = None
+    uncertainty: Uncertainty | None = None
+
+
+@dataclass
+class Model:
+    """A PET model. `weights` has exactly the keys and shapes of `weights.weight_shapes`."""
+
+    hypers: Hypers
+    elements: tuple[int, ...]  # the atomic number of each embedding row
+    trained_elements: tuple[int, ...]  # those of them that were seen in training
+    weights: dict[str, Tensor]
+    heads: dict[str, Head]
+    default_head: str
+    zbl_radii: Tensor | None = None  # (elements,) float64, Å; None without the ZBL core
+    provenance: dict[str, Any] = field(default_factory=dict)  # JSON values; "name" labels results
+
+    @property
+    def name(self) -> str:
+        return str(self.provenance.get("name", "unnamed model"))
+
+    @property
+    def target_sizes(self) -> dict[str, int]:
+        """The number of outputs of every readout in the weights."""
+        return {
+            target.name: OUTPUT_SIZES[quantity]
+            for head in self.heads.values()
+            for quantity, target in head.targets.items()
+        }
