@@ -1,0 +1,86 @@
+"""The published models: which version a bare name means, and its level of theory."""
+
+import re
+from typing import NamedTuple
+
+from limpet.errors import ModelError
+
+
+class Level(NamedTuple):
+    theory: str
+    includes_dispersion: bool = False
+
+
+class Entry(NamedTuple):
+    level: Level
+    versions: tuple[str, ...] = ()  # those known to exist; a bare name means the first
+
+
+class Release(NamedTuple):
+    """One version of one published model."""
+
+    name: str
+    version: str
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}@{self.version}"
+
+    @property
+    def filename(self) -> str:
+        return f"{self.name}-v{self.version}.ckpt"
+
+
+_R2SCAN = Level("r2SCAN")
+_PBESOL = Level("PBEsol")
+_PBE_OMAT = Level("PBE (OMat24 settings)")
+_PBE_MP = Level("PBE (Materials Project settings)")
+_WB97M_D3 = Level("wB97M-D3", includes_dispersion=True)
+_WB97M_V = Level("wB97M-V", includes_dispersion=True)
+_PBE0_MBD = Level("PBE0+MBD", includes_dispersion=True)
+
+PUBLISHED = {
+    "pet-mad-xs": Entry(_R2SCAN, ("1.5.0", "1.6.0")),
+    "pet-mad-s": Entry(_R2SCAN, ("1.5.0", "1.6.0", "1.0.2")),
+    "pet-mad-m": Entry(_R2SCAN, ("1.6.0",)),
+    "pet-omad-xs": Entry(_PBESOL, ("1.0.0",)),
+    "pet-omad-s": Entry(_PBESOL, ("1.0.0",)),
+    "pet-omad-l": Entry(_PBESOL, ("0.1.0",)),
+    "pet-omat-xs": Entry(_PBE_OMAT),
+    "pet-omat-s": Entry(_PBE_OMAT),
+    "pet-omat-m": Entry(_PBE_OMAT),
+    "pet-omat-l": Entry(_PBE_OMAT),
+    "pet-omat-xl": Entry(_PBE_OMAT),
+    "pet-oam-l": Entry(_PBE_MP),
+    "pet-oam-xl": Entry(_PBE_MP, ("1.0.0",)),
+    "pet-omatpes-l": Entry(_R2SCAN, ("0.1.0",)),
+    "pet-spice-s": Entry(_WB97M_D3, ("0.2.0",)),
+    "pet-spice-l": Entry(_WB97M_D3, ("0.2.0",)),
+    "pet-omol-s": Entry(_WB97M_V),
+    "pet-omol-m": Entry(_WB97M_V),
+    "pet-omol-l": Entry(_WB97M_V),
+    "pet-mols-s": Entry(_PBE0_MBD, ("1.1.0", "1.0.0")),
+}
+
+# PET-MAD changed its level of theory between these series, so no other's can be assumed.
+_MAD_SERIES = {"1.0": _PBESOL, "1.5": _R2SCAN, "1.6": _R2SCAN}
+
+
+def parse_name(text: str) -> Release | None:
+    """The release that "name" or "name@version" means, or None if no model has that name."""
+    name, at, version = text.lower().partition("@")
+    if name not in PUBLISHED:
+        return None
+    if not at:
+        if not PUBLISHED[name].versions:
+            raise ModelError(f"no version of {name} is pinned; name one, as in {name}@X.Y.Z")
+        return Release(name, PUBLISHED[name].versions[0])
+    if not re.fullmatch(r"v?[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}", version):
+        raise ModelError(f"{version!r} is not a version; write {name}@X.Y.Z")
+    return Release(name, version.removeprefix("v"))
+
+
+def level_of(release: Release) -> Level | None:
+    if release.name.startswith("pet-mad-"):
+        return _MAD_SERIES.get(release.version.rpartition(".")[0])
+    return PUBLISHED[release.name].level
