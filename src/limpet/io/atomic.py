@@ -1,0 +1,48 @@
+"""Writing a file so that it is either whole or absent, and never replaces an input."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from limpet.errors import LimpetError
+
+
+def check_output(path: str | Path, inputs: Iterable[str | Path] = ()) -> None:
+    """Raise unless `path` can be written and is none of `inputs`, under any name or link."""
+    path = Path(path)
+    if path.exists():
+        for source in map(Path, inputs):
+            if source.exists() and path.samefile(source):
+                raise LimpetError(f"cannot write {path}: it is the input {source}")
+        if not path.is_file():
+            kind = "a folder" if path.is_dir() else "not a regular file"
+            raise LimpetError(f"cannot write {path}: it is {kind}")
+        if not os.access(path, os.W_OK):
+            raise LimpetError(f"cannot write {path}: it is read-only")
+    folder = path.resolve().parent
+    if not folder.is_dir():
+        raise LimpetError(f"cannot write {path}: there is no folder {folder}")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise LimpetError(f"cannot write {path}: the folder {folder} is read-only")
+
+
+@contextmanager
+def atomic_path(path: str | Path) -> Iterator[Path]:
+    """Yield an empty file to write, which becomes `path` only if the block succeeds.
+
+    It lies in the same folder, so that the rename is atomic, and has the same suffixes, so that
+    writers choose the same format.
+    """
+    check_output(path)
+    path = Path(path)
+    target = path.resolve()  # write through a symbolic link instead of replacing it
+    temporary = target.with_name(f".{os.urandom(4).hex()}-{path.name}")
+    temporary.touch(exist_ok=False)  # unlike mkstemp, this leaves the permissions to the umask
+    try:
+        mode = (target if target.exists() else temporary).stat().st_mode
+        yield temporary
+        temporary.chmod(mode)  # some writers replace the file with a private one
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)

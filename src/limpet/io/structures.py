@@ -1,0 +1,184 @@
+"""The one reader of structure files."""
+
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+import ase.io
+from ase import Atoms
+from ase.io.formats import ioformats
+
+from limpet.errors import LimpetError, StructureError
+from limpet.io import cif, dft, lammps, xyz
+from limpet.io.compression import open_bytes, open_text, plain_name
+from limpet.io.formats import detect_format
+
+_READERS = {
+    "cif": cif.read_cif,
+    "lammps-data": lammps.read_data,
+    "lammps-dump-text": lammps.read_dump,
+}
+
+
+def structure_format(path: str | Path) -> str:
+    """ASE's name for the file's format. A quick way to learn that a file is missing or empty."""
+    try:
+        return detect_format(Path(path))
+    except Exception as error:
+        raise LimpetError(f"{path}: {_cause(error, 'compressed')}") from error
+
+
+def read_structures(path: str | Path, start: int = 0) -> Generator[Atoms, None, None]:
+    """Yield the structures in any file that ASE reads, from frame `start` on.
+
+    XYZ files, ASE's trajectories and databases and LAMMPS dumps stream in bounded memory. Any fault
+    is a LimpetError that names the file, the frame (counted from 0) and the cause.
+    """
+    path = Path(path)
+    format = structure_format(path)
+    frame = 0
+    try:
+        for atoms in _read(path, format, start):
+            if frame >= start:
+                assert atoms is not None
+                _check(atoms)
+                yield atoms
+            frame += 1
+    except StructureError as error:
+        raise frame_error(path, error.index or 0, error.cause) from error
+    except Exception as error:  # ASE's parsers fail with every kind of exception
+        raise frame_error(path, frame, _cause(error, format)) from error
+    if frame == 0:
+        raise LimpetError(f"{path}: no structure found (read as {format})")
+
+
+def count_structures(path: str | Path) -> int | None:
+    """The number of frames, or None where counting would cost as much as reading."""
+    if structure_format(path) != "extxyz":
+        return None
+    try:
+        with open_text(Path(path)) as file:
+            return sum(1 for _ in xyz.split_frames(file))
+    except Exception:  # reading will explain it
+        return None
+
+
+def frame_error(path: Path, frame: int, cause: str) -> LimpetError:
+    return LimpetError(f"{path}, frame {frame}: {cause}")
+
+
+def _read(path: Path, format: str, start: int) -> Iterator[Atoms | None]:
+    """Every frame; None may stand for those before `start`, to save parsing them."""
+    if format in dft.MARKERS:
+        with open_text(path) as file:
+            dft.check_run(file, dft.MARKERS[format])
+    if format == "lammps-dump-binary":
+        raise LimpetError("a binary LAMMPS dump has no elements; dump text with an element column")
+    if format == "extxyz":
+        with open_text(path) as file:
+            for frame, (number, lines) in enumerate(xyz.split_frames(file)):
+                yield xyz.parse_frame(number, lines) if frame >= start else None
+        return
+    if format in _READERS:
+        with open_text(path) as file:
+            yield from _READERS[format](file)
+        return
+    # ASE's table lists the FHI-aims readers as needing a name, but they take text too.
+    takes_text = ioformats[format].acceptsfd and not ioformats[format].isbinary
+    # Other readers need a file name, or seek, which is very slow in a compressed file.
+    with _uncompressed(path) as name:
+        if takes_text or format in ("aims", "aims-output"):
+            with open_text(Path(name)) as file:
+                yield from _read_text(file, format)
+        elif format == "db":
+            yield from _read_database(name)
+        else:
+            yield from ase.io.iread(
+                name, format=format, parallel=False, do_not_split_by_at_sign=True
+            )
+
+
+def _read_text(file: IO[str], format: str) -> Iterator[Atoms]:
+    if check := _TEXT_CHECKS.get(format):
+        check(file)
+        file.seek(0)
+    reader = ioformats[format]
+    yield from reader.read(file) if reader.single else reader.read(file, slice(None))
+
+
+def _check_poscar(file: IO[str]) -> None:
+    names = "".join(islice(file, 5, 6)).split()
+    if names and names[0].isdigit():  # ASE would guess them from the title, or from other files
+        raise LimpetError("the POSCAR has no element names; add them above the counts on line 6")
+
+
+def _check_xdatcar(file: IO[str]) -> None:
+    frames, previous = 0, ""
+    for line in file:
+        if "configuration=" in line.lower():
+            if frames and not previous.strip():  # ASE would take it for the end of the file
+                raise StructureError("there is a blank line before this frame; remove it", frames)
+            frames += 1
+        previous = line
+
+
+def _check_pdb(file: IO[str]) -> None:
+    records = Counter(line[:6].strip() for line in file)
+    if records["MODEL"] > records["ENDMDL"] + records["END"]:
+        raise StructureError("the file is cut off before ENDMDL", records["MODEL"] - 1)
+
+
+# What ASE's readers let through.
+_TEXT_CHECKS = {
+    "vasp": _check_poscar,
+    "vasp-xdatcar": _check_xdatcar,
+    "proteindatabank": _check_pdb,
+}
+
+
+def _read_database(name: str) -> Iterator[Atoms]:
+    from ase.db import connect
+
+    # ASE's own reader drops each row's keys, and fetches all rows at once.
+    database = connect(name, type="aselmdb" if name.endswith("aselmdb") else "db")
+    last = 0
+    while rows := list(database.select(f"id>{last}", sort="id", limit=500)):
+        for row in rows:
+            atoms = row.toatoms()
+            atoms.info.update({**row.data, **row.key_value_pairs})
+            yield atoms
+        last = rows[-1].id
+
+
+@contextmanager
+def _uncompressed(path: Path) -> Iterator[str]:
+    if plain_name(path) == path.name:
+        yield str(path.absolute())
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, plain_name(path))
+        with open_bytes(path) as source, copy.open("wb") as target:
+            shutil.copyfileobj(source, target)
+        yield str(copy)
+
+
+def _check(atoms: Atoms) -> None:
+    if len(atoms) == 0:
+        raise LimpetError("there are no atoms")
+    cif.check_occupancy(atoms)  # it survives conversion to other formats
+
+
+def _cause(error: Exception, format: str) -> str:
+    if isinstance(error, LimpetError):
+        return str(error)
+    if isinstance(error, EOFError):
+        return "the file is cut off"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    detail = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":")
+    return f"not a valid {format} file, or cut off ({detail[:200]})"

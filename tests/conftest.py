@@ -1,0 +1,15 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def shared_data() -> Path:
+    """The folder of third-party files that cannot be part of this repository."""
+    folder = os.environ.get("LIMPET_TEST_DATA")
+    if not folder:
+        pytest.skip("needs third-party data: set LIMPET_TEST_DATA to its folder")
+    if not Path(folder).is_dir():
+        pytest.skip(f"needs third-party data: LIMPET_TEST_DATA={folder} is not a folder")
+    return Path(folder).resolve()
