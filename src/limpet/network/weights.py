@@ -10,7 +10,9 @@ from limpet.network.hypers import Hypers
 Shape = tuple[int, ...]
 
 
-def weight_shapes(hypers: Hypers, num_elements: int, targets: Mapping[str, int]) -> dict[str, Shape]:
+def weight_shapes(
+    hypers: Hypers, num_elements: int, targets: Mapping[str, int]
+) -> dict[str, Shape]:
     """Every weight of a network whose readouts are `targets` (name to number of outputs).
 
     The names are metatrain's, less its `backend.` prefix and the block name of the last layers.
@@ -62,7 +64,9 @@ def weight_shapes(hypers: Hypers, num_elements: int, targets: Mapping[str, int])
             sequence(f"combination_mlps.{layer}", 2 * d, 2 * d, d)
     if hypers.system_conditioning:
         table("system_conditioning.charge_embedding", d_node, 2 * hypers.max_charge + 1)
-        table("system_conditioning.spin_multiplicity_embedding", d_node, hypers.max_spin_multiplicity)
+        table(
+            "system_conditioning.spin_multiplicity_embedding", d_node, hypers.max_spin_multiplicity
+        )
         sequence("system_conditioning.project", 2 * d_node, d_node, d_node)
     for readout in range(hypers.num_readouts):
         table(f"node_embedders.{readout}", d_node)

@@ -1,0 +1,80 @@
+"""ASE's view of a potential."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from ase import Atoms
+from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError, all_changes
+
+from limpet.errors import StructureError
+from limpet.evaluators.indices import CONDITION_KEYS
+from limpet.potential import ModelSource, load
+
+
+class Calculator(BaseCalculator):
+    """An ASE calculator. The arguments are those of `limpet.load`."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype = "float32",
+        head: str | None = None,
+        direct: bool = False,
+    ) -> None:
+        self.potential = load(model, device=device, dtype=dtype, head=head, direct=direct)
+        name, head_name = self.potential.model.name, self.potential.head_name
+        super().__init__({"model": name, "head": head_name, "direct": direct})
+        self.implemented_properties = ["energy", "free_energy", "energies", "forces"]
+        if not direct or "direct_stress" in self.potential.head.targets:
+            self.implemented_properties.append("stress")
+        if (uncertainty := self.potential.head.uncertainty) is not None:
+            self.implemented_properties.append("energy_uncertainty")
+            if uncertainty.ensemble is not None:
+                self.implemented_properties.append("energy_ensemble")
+        self._state: list[Any] | None = None
+
+    def _get_name(self) -> str:
+        return "limpet"
+
+    def todict(self) -> dict[str, Any]:
+        """What ASE's trajectories and databases record about the calculator."""
+        return dict(self.parameters)
+
+    def reset(self) -> None:
+        self.atoms, self.results, self._state = None, {}, None
+
+    def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
+        """Exact, and quicker than ASE's comparison, which also overlooks `atoms.info`."""
+        return [] if self.atoms is not None and _state(atoms) == self._state else list(all_changes)
+
+    def calculate(
+        self,
+        atoms: Atoms | None = None,
+        properties: Sequence[str] = ("energy",),
+        system_changes: Sequence[str] = tuple(all_changes),
+    ) -> None:
+        atoms = self.atoms if atoms is None else atoms
+        if atoms is None:
+            raise ValueError("the calculator has no atoms")
+        if system_changes or not self.results:
+            self.reset()
+            try:
+                (prediction,) = self.potential.predict([atoms])
+            except StructureError as error:
+                raise StructureError(f"cannot evaluate this structure: {error.cause}") from None
+            results = {name: value for name, value in vars(prediction).items() if value is not None}
+            self.results = results | {"free_energy": prediction.energy}
+            self.atoms, self._state = atoms.copy(), _state(atoms)
+        if "stress" in properties and "stress" not in self.results:
+            raise PropertyNotImplementedError("stress needs a periodic cell with a volume")
+
+
+def _state(atoms: Atoms) -> list[Any]:
+    """All that a prediction depends on."""
+    moments = atoms.arrays.get("initial_magmoms", np.empty(0))
+    arrays = (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, moments)
+    return [array.tobytes() for array in arrays] + [repr(atoms.info.get(k)) for k in CONDITION_KEYS]

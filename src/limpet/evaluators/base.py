@@ -1,0 +1,53 @@
+"""What the evaluators take and give."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from limpet.graph.cutoffs import Cutoffs
+from limpet.graph.geometry import Floats, Integers
+from limpet.graph.pairs import Pairs
+from limpet.kernels.ops import Index
+from limpet.network.hypers import Hypers
+
+# An atom costs about as much as this many edges.
+_EDGES_PER_ATOM = 5
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Per atom. The derivatives are those of the sum of `seeds` times the first target's features."""
+
+    features: dict[str, NDArray[np.floating]]  # by target, (atoms, features)
+    forces: Floats | None = None  # (atoms, 3)
+    virials: Floats | None = None  # (atoms, 3, 3), the derivative by strain
+
+
+class Evaluator(Protocol):
+    def evaluate(
+        self, pairs: Pairs, indices: Mapping[Index, Integers], seeds: Floats | None
+    ) -> Evaluation:
+        """`indices` are per atom, and `seeds` (elements, features); None asks for no derivatives."""
+
+
+def cutoffs_of(hypers: Hypers) -> Cutoffs:
+    return Cutoffs(
+        radius=hypers.cutoff,
+        taper=hypers.cutoff_function,
+        width=hypers.cutoff_width,
+        neighbors=hypers.num_neighbors_adaptive,
+        method=hypers.adaptive_cutoff_method,
+        adaptive_width=hypers.cutoff_width_adaptive,
+    )
+
+
+def split_blocks(edge_starts: NDArray[np.integer], size: int, multiple: int = 1) -> list[int]:
+    """Bounds of blocks of atoms that each cost at most about `size` edges, and about the same."""
+    costs = edge_starts + _EDGES_PER_ATOM * np.arange(len(edge_starts))
+    total = int(costs[-1])
+    count = -(-total // (size * multiple)) * multiple
+    bounds = np.searchsorted(costs, [total * n // count for n in range(count + 1)])
+    return list(dict.fromkeys(bounds.tolist()))

@@ -1,0 +1,62 @@
+"""From atomic numbers, charges and multiplicities to the rows of a model's tables."""
+
+from collections.abc import Sequence
+from numbers import Real
+
+import numpy as np
+from ase import Atoms
+from ase.data import chemical_symbols
+
+from limpet.errors import StructureError
+from limpet.graph.geometry import Integers
+from limpet.kernels.ops import Index
+from limpet.network.model import Model
+
+CONDITION_KEYS = ("charge", "spin_multiplicity", "spin")  # of `atoms.info`
+
+
+class Indexer:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._rows = np.full(len(chemical_symbols) + 1, -1, dtype=np.int32)  # the last: no element
+        for row, number in enumerate(model.elements):
+            if number in model.trained_elements:
+                self._rows[number] = row
+
+    def __call__(self, structures: Sequence[Atoms]) -> dict[Index, Integers]:
+        """One row for each atom of all the structures."""
+        rows = [self._rows.take(atoms.numbers, mode="clip") for atoms in structures]
+        indices: dict[Index, Integers] = {"element": np.concatenate(rows)}
+        if indices["element"].min() < 0:
+            index = next(n for n, part in enumerate(rows) if part.min() < 0)
+            raise StructureError(self._explain(structures[index].numbers[rows[index] < 0]), index)
+        if self._model.hypers.system_conditioning:
+            states = [self._state(atoms, index) for index, atoms in enumerate(structures)]
+            columns = np.repeat(np.array(states, dtype=np.int32).T, list(map(len, rows)), axis=1)
+            indices["charge"], indices["multiplicity"] = np.ascontiguousarray(columns)
+        return indices
+
+    def _explain(self, numbers: np.ndarray) -> str:
+        known = range(len(chemical_symbols))
+        names = [
+            chemical_symbols[z] if z in known else f"Z={z}" for z in np.unique(numbers).tolist()
+        ]
+        return f"{self._model.name} was not trained on {', '.join(names)}"
+
+    def _state(self, atoms: Atoms, index: int) -> tuple[int, int]:
+        def whole(key: str, default: int, lowest: int, highest: int) -> int:
+            value = np.asarray(atoms.info.get(key, default)).squeeze().tolist()
+            if not isinstance(value, Real) or value not in range(lowest, highest + 1):
+                raise StructureError(
+                    f"its {key} is {value!r}, but {self._model.name} takes whole numbers "
+                    f"from {lowest} to {highest}",
+                    index,
+                )
+            return int(float(value)) - lowest
+
+        hypers = self._model.hypers
+        keys = [key for key in CONDITION_KEYS[1:] if key in atoms.info] or ["spin"]
+        multiplicities = {whole(key, 1, 1, hypers.max_spin_multiplicity) for key in keys}
+        if len(multiplicities) > 1:
+            raise StructureError("its spin_multiplicity and its spin disagree", index)
+        return whole("charge", 0, -hypers.max_charge, hypers.max_charge), multiplicities.pop()

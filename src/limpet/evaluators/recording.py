@@ -1,0 +1,81 @@
+"""Record the network's stages once, as kernel calls that read and write shared arrays.
+
+What a stage hands on has a shared array. On the way back each block overwrites its own rows of
+that array with their gradient, so large systems need no second copy.
+"""
+
+from dataclasses import dataclass
+
+from limpet.kernels.fused.program import Call, Rows, Shared, Value
+from limpet.kernels.fused.tape import Tape
+from limpet.network.pet import PET, REVERSE
+
+GEOMETRY, WEIGHTS = Shared("geometry", Rows.EDGES, 4), Shared("weights", Rows.EDGES, 1)
+GEOMETRY_G, WEIGHTS_G = Shared("geometry_g", Rows.EDGES, 4), Shared("weights_g", Rows.EDGES, 1)
+REVERSES = Shared("reverses", Rows.EDGES)
+SEEDS = "seeds"  # (elements, features)
+
+
+@dataclass(frozen=True)
+class Stage:
+    forward: list[Call]
+    outputs: list[Call]  # they store the results of `forward`
+    backward: list[Call]
+    handed: list[Shared]
+
+
+def features_name(target: str) -> str:
+    return f"features of {target}"
+
+
+def record(network: PET, backward: bool) -> list[Stage]:
+    stages = []
+    received: dict[str, tuple[Shared, int]] = {}
+    for number in range(network.num_stages):
+        stage, received = _record_stage(network, number, received, backward)
+        stages.append(stage)
+    return stages
+
+
+def _record_stage(
+    network: PET, number: int, received: dict[str, tuple[Shared, int]], backward: bool
+) -> tuple[Stage, dict[str, tuple[Shared, int]]]:
+    tape = Tape()
+    geometry, weights = tape.load(GEOMETRY, Rows.EDGES, 4), tape.load(WEIGHTS, Rows.EDGES, 1)
+    inputs = {
+        name: tape.load(array, Rows(array.rows or 0), width)
+        for name, (array, width) in received.items()
+    }
+    handed, features = network.stage(number, tape, geometry, weights, inputs)
+    forward = tape.take_calls()
+
+    arrays = {name: Shared(f"{name} {number}", x.rows, x.stride) for name, x in handed.items()}
+    # The exchange: reverse edges are stored, and their gradients loaded, in each other's rows.
+    ends: list[tuple[Value, Shared, Shared | None]] = [
+        (x, Shared(arrays[name].name, None, x.stride), REVERSES)
+        if name == REVERSE
+        else (x, arrays[name], None)
+        for name, x in handed.items()
+    ]
+    for x, array, order in ends:
+        tape.store(x, array, order)
+    for (target, column), x in features.items():
+        tape.store(x, Shared(features_name(target), Rows.ATOMS, network.num_features, column))
+    outputs = tape.take_calls()
+
+    if backward:
+        for x, array, order in ends:
+            tape.send_gradient(x, tape.load(array, x.rows, x.width, order))
+        for (target, column), x in features.items():
+            if target == network.targets[0]:
+                seeds = Shared(SEEDS, None, network.num_features, column)
+                elements = Shared("element", Rows.ATOMS)
+                tape.send_gradient(x, tape.load(seeds, Rows.ATOMS, x.width, elements))
+        gradients = tape.record_backward()
+        for name, x in inputs.items():
+            tape.store(gradients[x], received[name][0])
+        for x, array in ((geometry, GEOMETRY_G), (weights, WEIGHTS_G)):
+            if x in gradients:
+                tape.store(gradients[x], array, accumulate=True)
+    stage = Stage(forward, outputs, tape.take_calls(), list(arrays.values()))
+    return stage, {name: (arrays[name], x.width) for name, x in handed.items()}

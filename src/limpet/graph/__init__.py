@@ -1,0 +1,1 @@
+"""Neighbours, adaptive cutoffs and the edges that the network sees."""

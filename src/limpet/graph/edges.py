@@ -1,0 +1,158 @@
+"""The edges that the network sees, chosen by compiled code, and the way back to forces."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from limpet.errors import StructureError
+from limpet.graph.cutoffs import BUMP_MARGIN, Cutoffs
+from limpet.graph.fused_cutoffs import radii_and_slopes
+from limpet.graph.geometry import Floats, Integers
+from limpet.graph.pairs import Pairs, over_atoms, pair_vector
+from limpet.kernels.jit import compiled, helper
+
+MAX_EDGES = 1_000  # of one atom; attention's memory grows with its square
+
+
+class Edges(NamedTuple):
+    """Sorted by centre. Every edge has its reverse."""
+
+    starts: Integers  # (atoms + 1,)
+    neighbors: Integers  # (edges,)
+    reverses: Integers  # (edges,)
+    geometry: NDArray[np.float32]  # (edges, 4): the vector and its length
+    weights: NDArray[np.float32]  # (edges, 1)
+    # What the derivatives need:
+    pairs: Integers  # (edges,): each edge's place among the pairs
+    weight_slopes: Floats  # (edges,): d weight / d length
+    radius_slopes: Floats  # (pairs,): d centre's radius / d distance
+
+
+def refuse_too_many(counts: NDArray[np.integer], structure_of_atom: Integers) -> None:
+    if counts.max() > MAX_EDGES:
+        raise StructureError(
+            f"it is so dense that an atom attends to {counts.max():,} neighbours; "
+            f"the limit is {MAX_EDGES:,}. Are its lengths in Å?",
+            int(structure_of_atom[counts.argmax()]),
+        )
+
+
+def select_edges(pairs: Pairs, cutoffs: Cutoffs) -> Edges:
+    radii, radius_slopes = radii_and_slopes(pairs, cutoffs)
+    starts = np.zeros(len(radii) + 1, dtype=np.int32)
+    over_atoms(_count, pairs, radii, starts[1:])
+    refuse_too_many(starts[1:], pairs.structure_of_atom)
+    count = int(np.cumsum(starts, out=starts)[-1])
+    edges = Edges(
+        starts=starts,
+        neighbors=np.empty(count, dtype=np.int32),
+        reverses=np.empty(count, dtype=np.int32),
+        geometry=np.empty((count, 4), dtype=np.float32),
+        weights=np.empty((count, 1), dtype=np.float32),
+        pairs=np.empty(count, dtype=np.int32),
+        weight_slopes=np.empty(count),
+        radius_slopes=radius_slopes,
+    )
+    over_atoms(_fill, pairs, radii, cutoffs.taper == "Bump", float(cutoffs.width), edges)
+    edges.reverses[:] = np.searchsorted(edges.pairs, pairs.mirrors[edges.pairs])
+    return edges
+
+
+def forces_and_virials(
+    pairs: Pairs, edges: Edges, geometry_g: NDArray[np.float32], weights_g: NDArray[np.float32]
+) -> tuple[Floats, Floats]:
+    """From an energy's gradient by the edges' geometry and weights: -dE/dr and dE/d strain.
+
+    Both are per atom; an atom's (3, 3) virial is that of the pairs that it is the centre of.
+    """
+    atoms = len(pairs.points)
+    tapers_g = weights_g[:, 0] * edges.weight_slopes
+    # A weight falls with its length as it rises with the mean of the two atoms' radii.
+    radii_g = -0.5 * np.bincount(edges.neighbors, tapers_g + tapers_g[edges.reverses], atoms)
+    forces, virials = np.zeros((atoms, 3)), np.zeros((atoms, 3, 3))
+    over_atoms(_pull_back, pairs, edges, geometry_g, tapers_g, radii_g, forces, virials)
+    return forces, virials
+
+
+@helper
+def _beyond(pairs: Any, radii: Any, atom: int, pair: int) -> float:
+    """How far a pair lies outside its radius. It is an edge unless that is positive."""
+    return pairs.distances[pair] - 0.5 * (radii[atom] + radii[pairs.neighbors[pair]])
+
+
+@compiled
+def _count(first: int, last: int, pairs: Any, radii: Any, counts: Any) -> None:
+    for atom in range(first, last):
+        count = 0
+        for pair in range(pairs.starts[atom], pairs.starts[atom + 1]):
+            count += _beyond(pairs, radii, atom, pair) <= 0
+        counts[atom] = count
+
+
+@helper
+def _taper(x: float, is_bump: bool) -> tuple[float, float]:
+    """Value and slope, for x up to 1."""
+    if x <= 0:
+        return 1.0, 0.0
+    if not is_bump:
+        return 0.5 * (1 + np.cos(np.pi * x)), -0.5 * np.pi * np.sin(np.pi * x)
+    cotangent = 1 / np.tan(np.pi * min(max(x, BUMP_MARGIN), 1 - BUMP_MARGIN))
+    value = 1 / (1 + np.exp(-2 * cotangent))
+    return value, -2 * np.pi * value * (1 - value) * (1 + cotangent**2)
+
+
+@compiled
+def _fill(
+    first: int, last: int, pairs: Any, radii: Any, is_bump: bool, width: float, edges: Any
+) -> None:
+    geometry = edges.geometry
+    for atom in range(first, last):
+        edge = edges.starts[atom]
+        for pair in range(pairs.starts[atom], pairs.starts[atom + 1]):
+            beyond = _beyond(pairs, radii, atom, pair)
+            if beyond <= 0:
+                edges.pairs[edge], edges.neighbors[edge] = pair, pairs.neighbors[pair]
+                x, y, z = pair_vector(pairs, atom, pair)
+                geometry[edge, 0], geometry[edge, 1], geometry[edge, 2] = x, y, z
+                geometry[edge, 3] = pairs.distances[pair]
+                weight, slope = _taper(beyond / width + 1, is_bump)
+                edges.weights[edge, 0], edges.weight_slopes[edge] = weight, slope / width
+                edge += 1
+
+
+@compiled
+def _pull_back(
+    first: int,
+    last: int,
+    pairs: Any,
+    edges: Any,
+    geometry_g: Any,
+    tapers_g: Any,
+    radii_g: Any,
+    forces: Any,
+    virials: Any,
+) -> None:
+    """Each atom gathers from its own pairs and their mirrors, so threads never share a sum."""
+    slopes = edges.radius_slopes
+    for atom in range(first, last):
+        edge = edges.starts[atom]
+        for pair in range(pairs.starts[atom], pairs.starts[atom + 1]):
+            vector = pair_vector(pairs, atom, pair)
+            # The gradient by this pair's length, and by its mirror's.
+            forth = radii_g[atom] * slopes[pair]
+            back = radii_g[pairs.neighbors[pair]] * slopes[pairs.mirrors[pair]]
+            if edge < edges.starts[atom + 1] and edges.pairs[edge] == pair:
+                reverse = edges.reverses[edge]
+                forth += geometry_g[edge, 3] + tapers_g[edge]
+                back += geometry_g[reverse, 3] + tapers_g[reverse]
+                for a in range(3):
+                    forces[atom, a] += np.float64(geometry_g[edge, a]) - geometry_g[reverse, a]
+                    for b in range(3):
+                        virials[atom, a, b] += geometry_g[edge, a] * vector[b]
+                edge += 1
+            inverse = 1 / pairs.distances[pair]
+            for a in range(3):
+                forces[atom, a] += (forth + back) * inverse * vector[a]
+                for b in range(3):
+                    virials[atom, a, b] += forth * inverse * vector[a] * vector[b]

@@ -1,0 +1,66 @@
+"""The positions and cells of one or more structures, checked and laid end to end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from ase import Atoms
+from numpy.typing import NDArray
+
+from limpet.errors import StructureError
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int32]
+
+MAX_ATOMS = 5_000_000
+MAX_COORDINATE = 1e8  # Å; float64 resolves 1e-8 Å out there
+
+
+@dataclass(frozen=True)
+class Geometry:
+    positions: Floats  # (atoms, 3)
+    cells: Floats  # (structures, 3, 3), vectors as rows
+    periodic: NDArray[np.bool_]  # (structures, 3)
+    starts: NDArray[np.int64]  # (structures + 1,): where each structure's atoms start
+
+    @classmethod
+    def of(cls, structures: Sequence[Atoms]) -> "Geometry":
+        for index, atoms in enumerate(structures):
+            if cause := _fault(atoms):
+                raise StructureError(cause, index)
+        return cls(
+            np.concatenate([atoms.positions for atoms in structures], dtype=np.float64),
+            np.array([atoms.cell.array for atoms in structures], dtype=np.float64),
+            np.array([atoms.pbc for atoms in structures]),
+            np.cumsum([0, *map(len, structures)]),
+        )
+
+    @cached_property
+    def structure_of_atom(self) -> Integers:
+        return np.repeat(np.arange(len(self.cells), dtype=np.int32), np.diff(self.starts))
+
+    def locate(self, atom: int) -> tuple[int, int]:
+        """An atom's structure, and its place in that structure."""
+        structure = int(self.structure_of_atom[atom])
+        return structure, int(atom - self.starts[structure])
+
+
+def _fault(atoms: Atoms) -> str | None:
+    if not 0 < len(atoms) <= MAX_ATOMS:
+        return f"it has {len(atoms):,} atoms; from 1 to {MAX_ATOMS:,} are supported"
+    usable = np.abs(atoms.positions) <= MAX_COORDINATE
+    if not usable.all():
+        wrong = np.flatnonzero(~usable.all(axis=1))
+        names = ", ".join(f"{atom} ({atoms.symbols[int(atom)]})" for atom in wrong[:5])
+        more = f" and {len(wrong) - 5} more" if len(wrong) > 5 else ""
+        return f"NaN, infinite or over {MAX_COORDINATE:g} Å: the coordinates of atom {names}{more}"
+    if not (np.abs(atoms.cell.array) <= MAX_COORDINATE).all():
+        return f"its cell holds a number that is NaN, infinite or over {MAX_COORDINATE:g} Å"
+    return None
+
+
+def volumes(cells: Floats) -> Floats:
+    """The cells' volumes: zero where the three vectors span none."""
+    volume = np.abs(np.linalg.det(cells))
+    return np.where(volume > 1e-12 * np.sqrt((cells**2).sum(axis=2)).prod(axis=1), volume, 0.0)

@@ -1,0 +1,174 @@
+"""All ordered pairs within a fixed radius, sorted by centre, and reusable while atoms move."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from limpet.errors import StructureError
+from limpet.graph.geometry import Floats, Geometry, Integers
+from limpet.graph.search import completed, find_pairs
+from limpet.kernels.jit import compiled, helper
+from limpet.kernels.threads import share
+
+SAME_SPOT = 1e-6  # Å
+_PAIRS_PER_PIECE = 16_000  # of work for one thread
+
+
+class Pairs(NamedTuple):
+    """A pair's vector is points[neighbor] - points[centre] + shift @ lattice."""
+
+    starts: NDArray[np.int64]  # (atoms + 1,): where each centre's pairs start
+    neighbors: Integers  # (pairs,)
+    shifts: NDArray[np.int16]  # (pairs, 3)
+    mirrors: Integers  # (pairs,): where the same pair stands from the neighbour's side
+    points: Floats  # (atoms, 3): the wrapped positions
+    lattices: Floats  # (structures, 3, 3)
+    structure_of_atom: Integers
+    distances: Floats  # (pairs,); those beyond the radius belong to the skin
+
+
+@helper
+def pair_vector(pairs: Any, atom: int, pair: int) -> tuple[float, float, float]:
+    """Summed in such an order that a pair and its mirror have the very same length."""
+    points, lattices, s = pairs.points, pairs.lattices, pairs.structure_of_atom[atom]
+    other = pairs.neighbors[pair]
+    a, b, c = pairs.shifts[pair, 0], pairs.shifts[pair, 1], pairs.shifts[pair, 2]
+    x = a * lattices[s, 0, 0] + b * lattices[s, 1, 0] + c * lattices[s, 2, 0]
+    y = a * lattices[s, 0, 1] + b * lattices[s, 1, 1] + c * lattices[s, 2, 1]
+    z = a * lattices[s, 0, 2] + b * lattices[s, 1, 2] + c * lattices[s, 2, 2]
+    return (
+        points[other, 0] - points[atom, 0] + x,
+        points[other, 1] - points[atom, 1] + y,
+        points[other, 2] - points[atom, 2] + z,
+    )
+
+
+def over_atoms(kernel: Callable[..., None], pairs: Pairs, *arguments: Any) -> None:
+    """Run `kernel(first atom, last atom + 1, pairs, *arguments)` over all atoms, in threads."""
+    atoms = len(pairs.points)
+    pieces = min(atoms, len(pairs.neighbors) // _PAIRS_PER_PIECE + 1)
+
+    def work(piece: int, thread: int) -> None:
+        kernel(atoms * piece // pieces, atoms * (piece + 1) // pieces, pairs, *arguments)
+
+    share(work, pieces)
+
+
+def centers_of(pairs: Pairs, chosen: NDArray[np.intp]) -> NDArray[np.intp]:
+    return np.searchsorted(pairs.starts, chosen, side="right") - 1
+
+
+def vectors_of(pairs: Pairs, chosen: NDArray[np.intp], centers: NDArray[np.intp]) -> Floats:
+    vectors = np.empty((len(chosen), 3))
+    _fill_vectors(pairs, chosen, centers, vectors)
+    return vectors
+
+
+@compiled
+def _fill_vectors(pairs: Any, chosen: Any, centers: Any, vectors: Any) -> None:
+    for n in range(len(chosen)):
+        vectors[n, 0], vectors[n, 1], vectors[n, 2] = pair_vector(pairs, centers[n], chosen[n])
+
+
+@compiled
+def _measure(first: int, last: int, pairs: Any) -> None:
+    for atom in range(first, last):
+        for pair in range(pairs.starts[atom], pairs.starts[atom + 1]):
+            x, y, z = pair_vector(pairs, atom, pair)
+            pairs.distances[pair] = np.sqrt(x * x + y * y + z * z)
+
+
+@compiled
+def _sort_both_ways(
+    half: Any, half_shifts: Any, cursors: Any, neighbors: Any, shifts: Any, mirrors: Any
+) -> None:
+    for n in range(len(half)):
+        i, j = half[n, 0], half[n, 1]
+        forth = cursors[i]
+        cursors[i] += 1
+        back = cursors[j]
+        cursors[j] += 1
+        neighbors[forth], neighbors[back] = j, i
+        mirrors[forth], mirrors[back] = back, forth
+        for axis in range(3):
+            shifts[forth, axis], shifts[back, axis] = half_shifts[n, axis], -half_shifts[n, axis]
+
+
+@dataclass(frozen=True)
+class PairList:
+    """Which pairs lay within `radius` in `geometry`."""
+
+    geometry: Geometry
+    radius: float
+    topology: tuple[NDArray[np.int64], Integers, NDArray[np.int16], Integers]  # as in `Pairs`
+    bases: Floats  # (structures, 3, 3) and
+    wraps: Floats  # (atoms, 3), as in `search.Found`
+
+    @classmethod
+    def search(cls, geometry: Geometry, radius: float) -> "PairList":
+        found = []
+        for index, (cell, periodic) in enumerate(
+            zip(geometry.cells, geometry.periodic, strict=True)
+        ):
+            first, last = geometry.starts[index : index + 2]
+            try:
+                found.append(find_pairs(geometry.positions[first:last], cell, periodic, radius))
+            except StructureError as error:
+                raise StructureError(error.cause, index) from None
+            found[-1].pairs[...] += first
+        half = np.concatenate([part.pairs for part in found])
+        half_shifts = np.concatenate([part.shifts for part in found])
+        counts = np.bincount(half.ravel(), minlength=len(geometry.positions))
+        starts = np.concatenate([[0], np.cumsum(counts)])
+        neighbors, mirrors = np.empty((2, starts[-1]), dtype=np.int32)
+        shifts = np.empty((starts[-1], 3), dtype=np.int16)
+        _sort_both_ways(half, half_shifts, starts.copy(), neighbors, shifts, mirrors)
+        bases = np.array([part.basis for part in found])
+        wraps = np.concatenate([part.wraps for part in found])
+        return cls(geometry, radius, (starts, neighbors, shifts, mirrors), bases, wraps)
+
+    @cached_property
+    def _inverse_boxes(self) -> Floats:
+        return np.linalg.inv(_boxes(self.geometry))
+
+    def covers(self, geometry: Geometry, cutoff: float) -> bool:
+        """Whether every pair within `cutoff` in another geometry is on this list."""
+        old = self.geometry
+        if not (
+            np.array_equal(old.starts, geometry.starts)
+            and np.array_equal(old.periodic, geometry.periodic)
+        ):
+            return False
+        expected, shrinkage = old.positions, 1.0
+        if not np.array_equal(old.cells, geometry.cells):
+            # Deforming with the cell shortens no distance by more than its least singular value.
+            deformations = self._inverse_boxes @ _boxes(geometry)
+            expected = np.einsum("ax,axy->ay", expected, deformations[old.structure_of_atom])
+            shrinkage = np.linalg.svd(deformations, compute_uv=False).min()
+        moves = geometry.positions - expected
+        farthest = np.sqrt(np.einsum("ax,ax->a", moves, moves).max())
+        return bool(shrinkage * self.radius - 2 * farthest >= cutoff)
+
+    def measure(self, geometry: Geometry) -> Pairs:
+        """The pairs in a geometry that this list covers."""
+        lattices, structures = self.bases @ geometry.cells, self.geometry.structure_of_atom
+        points = geometry.positions - np.einsum("av,avx->ax", self.wraps, lattices[structures])
+        distances = np.empty(len(self.topology[1]))
+        pairs = Pairs(*self.topology, points, lattices, structures, distances)
+        over_atoms(_measure, pairs)
+        if len(distances) and distances.min() < SAME_SPOT:
+            closest = distances.argmin(keepdims=True)
+            index, first = geometry.locate(centers_of(pairs, closest)[0])
+            _, second = geometry.locate(pairs.neighbors[closest[0]])
+            raise StructureError(f"atoms {first} and {second} are on the same spot", index)
+        return pairs
+
+
+def _boxes(geometry: Geometry) -> Floats:
+    return np.array(
+        [completed(*pair) for pair in zip(geometry.cells, geometry.periodic, strict=True)]
+    )

@@ -1,0 +1,164 @@
+"""Attention among each atom's own tokens, with no padding.
+
+With the heads interleaved (`ops.HeadLayout`), one vector holds a token pair's number for every
+head of a group. `Tokens` are (the centre's row, the first edge's row, the stride of the rows).
+A table holds such a vector for every pair of an atom's tokens.
+"""
+
+from typing import Any
+
+from limpet.kernels.fused.kernel import Arguments, Kernel
+from limpet.kernels.fused.vector import (
+    advance,
+    exp,
+    floats,
+    integers,
+    load,
+    maximum,
+    splat,
+    store,
+    sum_lanes,
+)
+from limpet.kernels.jit import helper
+from limpet.kernels.ops import LANES, SMALLEST_KEY_WEIGHT
+
+Tokens = Any
+
+
+def workspace_size(most_edges: int) -> int:
+    """How many float32 numbers the kernels need for their two tables."""
+    return 2 * (most_edges + 1) ** 2 * LANES
+
+
+@helper
+def _tokens(centers: Any, edges: Any, stride: int, atom: int, edge: int, column: int) -> Tokens:
+    return advance(centers, atom * stride + column), advance(edges, edge * stride + column), stride
+
+
+@helper
+def _row(tokens: Tokens, token: int) -> Any:
+    return advance(tokens[1], (token - 1) * tokens[2]) if token else tokens[0]
+
+
+@helper
+def _dots(x: Tokens, y: Tokens, count: int, width: int, heads: int, table: Any) -> None:
+    """table[i, j] = x[i] . y[j], head by head. Four j share each load of x."""
+    for j0 in range(0, count, 4):
+        j1, j2, j3 = min(j0 + 1, count - 1), min(j0 + 2, count - 1), min(j0 + 3, count - 1)
+        y0, y1, y2, y3 = _row(y, j0), _row(y, j1), _row(y, j2), _row(y, j3)
+        for i in range(count):
+            row = _row(x, i)
+            s0 = s1 = s2 = s3 = splat(0.0)
+            for at in range(0, width, LANES):
+                value = load(row, at)
+                s0 += value * load(y0, at)
+                s1 += value * load(y1, at)
+                s2 += value * load(y2, at)
+                s3 += value * load(y3, at)
+            store(table, (i * count + j0) * LANES, sum_lanes(s0, heads))
+            store(table, (i * count + j1) * LANES, sum_lanes(s1, heads))
+            store(table, (i * count + j2) * LANES, sum_lanes(s2, heads))
+            store(table, (i * count + j3) * LANES, sum_lanes(s3, heads))
+
+
+@helper
+def _mix(table: Any, transposed: bool, y: Tokens, count: int, width: int, out: Tokens) -> None:
+    """out[i] = sum over j of table[i, j] y[j]. Four i share each load of y."""
+    i_step, j_step = (LANES, count * LANES) if transposed else (count * LANES, LANES)
+    for i0 in range(0, count, 4):
+        i1, i2, i3 = min(i0 + 1, count - 1), min(i0 + 2, count - 1), min(i0 + 3, count - 1)
+        t0, t1 = advance(table, i0 * i_step), advance(table, i1 * i_step)
+        t2, t3 = advance(table, i2 * i_step), advance(table, i3 * i_step)
+        for at in range(0, width, LANES):
+            value = load(y[0], at)
+            s0, s1 = value * load(t0, 0), value * load(t1, 0)
+            s2, s3 = value * load(t2, 0), value * load(t3, 0)
+            for j in range(1, count):
+                value = load(y[1], (j - 1) * y[2] + at)
+                s0 += value * load(t0, j * j_step)
+                s1 += value * load(t1, j * j_step)
+                s2 += value * load(t2, j * j_step)
+                s3 += value * load(t3, j * j_step)
+            store(_row(out, i0), at, s0)
+            store(_row(out, i1), at, s1)
+            store(_row(out, i2), at, s2)
+            store(_row(out, i3), at, s3)
+
+
+@helper
+def _softmax(table: Any, weight: Any, count: int) -> None:
+    """Turn logits into shares. Multiplying by a key's weight adds its logarithm to the logit."""
+    for i in range(count):
+        row = advance(table, i * count * LANES)
+        largest = load(row, 0)
+        for j in range(1, count):
+            largest = maximum(largest, load(row, j * LANES))
+        total = exp(load(row, 0) - largest)
+        store(row, 0, total)
+        for j in range(1, count):
+            key_weight = maximum(splat(weight[(j - 1) * LANES]), splat(SMALLEST_KEY_WEIGHT))
+            share = exp(load(row, j * LANES) - largest) * key_weight
+            store(row, j * LANES, share)
+            total += share
+        inverse = 1.0 / total
+        for j in range(count):
+            store(row, j * LANES, load(row, j * LANES) * inverse)
+
+
+@helper
+def _softmax_vjp(shares: Any, table: Any, count: int) -> None:
+    """Turn `table` from the gradient of the shares into that of the logits."""
+    for row in range(0, count * count * LANES, count * LANES):
+        mean = splat(0.0)
+        for at in range(row, row + count * LANES, LANES):
+            mean += load(shares, at) * load(table, at)
+        for at in range(row, row + count * LANES, LANES):
+            store(table, at, load(shares, at) * (load(table, at) - mean))
+
+
+@Kernel
+def attend(a: Arguments) -> None:
+    atoms, starts, full, width, heads, shares = a[0], integers(a[1]), a[2], a[3], a[4], floats(a[5])
+    centers, edges, weight = floats(a[6]), floats(a[7]), floats(a[8])
+    for atom in range(atoms):
+        edge, count = starts[atom] - starts[0], starts[atom + 1] - starts[atom] + 1
+        for group in range(0, full, width):
+            query = _tokens(centers, edges, 3 * full, atom, edge, group)
+            key = _tokens(centers, edges, 3 * full, atom, edge, full + group)
+            value = _tokens(centers, edges, 3 * full, atom, edge, 2 * full + group)
+            out = _tokens(floats(a[9]), floats(a[10]), full, atom, edge, group)
+            _dots(query, key, count, width, heads, shares)
+            _softmax(shares, advance(weight, edge * LANES), count)
+            _mix(shares, False, value, count, width, out)
+
+
+@Kernel
+def attend_vjp(a: Arguments) -> None:
+    atoms, starts, full, width, heads, shares = a[0], integers(a[1]), a[2], a[3], a[4], floats(a[5])
+    centers, edges, centers_g, edges_g = floats(a[6]), floats(a[7]), floats(a[11]), floats(a[12])
+    for atom in range(atoms):
+        edge, count = starts[atom] - starts[0], starts[atom + 1] - starts[atom] + 1
+        weight, weight_g = advance(floats(a[8]), edge * LANES), advance(floats(a[13]), edge * LANES)
+        logits_g = advance(shares, count * count * LANES)
+        for group in range(0, full, width):
+            query = _tokens(centers, edges, 3 * full, atom, edge, group)
+            key = _tokens(centers, edges, 3 * full, atom, edge, full + group)
+            value = _tokens(centers, edges, 3 * full, atom, edge, 2 * full + group)
+            g = _tokens(floats(a[9]), floats(a[10]), full, atom, edge, group)
+            _dots(query, key, count, width, heads, shares)
+            _softmax(shares, weight, count)
+            _dots(g, value, count, width, heads, logits_g)
+            _softmax_vjp(shares, logits_g, count)
+            for part in range(3):  # the gradients of query, key and value
+                out = _tokens(centers_g, edges_g, 3 * full, atom, edge, part * full + group)
+                partner = key if part == 0 else query if part == 1 else g
+                _mix(shares if part == 2 else logits_g, part > 0, partner, count, width, out)
+            for j in range(1, count):
+                at = (j - 1) * LANES
+                total = splat(0.0)
+                if weight[at] >= SMALLEST_KEY_WEIGHT:
+                    for i in range(count):
+                        total += load(logits_g, (i * count + j) * LANES)
+                    # Every head stands in LANES / heads lanes.
+                    total = sum_lanes(total, 1) * (heads / LANES) / weight[at]
+                store(weight_g, at, total + load(weight_g, at) if group else total)

@@ -1,0 +1,238 @@
+"""The ops as calls of fused kernels. Each op also records how to send a gradient back."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from limpet.kernels.fused import attention, matmul, rowwise
+from limpet.kernels.fused.kernel import Kernel, padded
+from limpet.kernels.fused.memory import aligned_empty
+from limpet.kernels.fused.program import (
+    ATTENTION_WORKSPACE,
+    Argument,
+    Call,
+    Column,
+    Rows,
+    Shared,
+    Value,
+)
+from limpet.kernels.ops import HeadLayout, Index, Linear
+
+# Where each atom's edges start: (atoms + 1,) int32.
+EDGE_STARTS = Shared("edge starts", Rows.ATOMS)
+
+
+def _row_constant(numbers: Tensor | None, width: int) -> NDArray[np.float32]:
+    row = aligned_empty(padded(width))
+    row[:] = 0
+    if numbers is not None:
+        row[:width] = numbers.numpy()
+    return row
+
+
+def _like(x: Value) -> Value:
+    return Value(x.rows, x.width)
+
+
+class Tape:
+    """Implements `ops.Ops` by recording. A value is written once and never changed."""
+
+    def __init__(self) -> None:
+        self._calls: list[Call] = []
+        self._pullbacks: list[tuple[Value, Callable[[Value], None]]] = []
+        self._gradients: dict[Value, Value] = {}
+        self._packed: dict[tuple[Linear, bool], NDArray[np.float32]] = {}
+
+    def take_calls(self) -> list[Call]:
+        """The calls recorded since this was last asked."""
+        calls, self._calls = self._calls, []
+        return calls
+
+    def _record(self, kernel: Kernel, *arguments: Argument, out: tuple[Value, ...]) -> None:
+        """The results are the last arguments of every kernel that comes through here."""
+        self._calls.append(Call(kernel, (*arguments, *out), out))
+
+    # Shared arrays
+
+    def load(self, source: Shared, rows: Rows, width: int, order: Shared | None = None) -> Value:
+        """Read the block's rows of a shared array, or the rows that `order` lists."""
+        return self._copy(source, source.stride, Value(rows, width), order)
+
+    def store(
+        self, x: Value, target: Shared, order: Shared | None = None, accumulate: bool = False
+    ) -> None:
+        """The reverse of `load`."""
+        add = target if accumulate else None
+        arguments = (x, x.stride, None, target, target.stride, order, add, target.stride)
+        self._calls.append(Call(rowwise.copy, (x.rows, x.width, *arguments), ()))
+
+    def _copy(
+        self,
+        source: Argument,
+        stride: int,
+        out: Value,
+        order: Shared | None = None,
+        add: Value | None = None,
+    ) -> Value:
+        arguments = (source, stride, order, out, out.stride, None, add, out.stride)
+        self._calls.append(Call(rowwise.copy, (out.rows, out.width, *arguments), (out,)))
+        return out
+
+    # Gradients
+
+    def send_gradient(self, x: Value | None, g: Value) -> None:
+        """Add `g` to the gradient of `x`."""
+        if x is not None:
+            known = self._gradients.get(x)
+            self._gradients[x] = (
+                g if known is None else self._copy(g, g.stride, _like(g), add=known)
+            )
+
+    def record_backward(self) -> dict[Value, Value]:
+        """Carry the gradients sent so far back through the ops, and return those of all values."""
+        for out, pullback in reversed(self._pullbacks):
+            if out in self._gradients:
+                pullback(self._gradients[out])
+        return self._gradients
+
+    def _returns(self, out: Value, pullback: Callable[[Value], None]) -> Value:
+        self._pullbacks.append((out, pullback))
+        return out
+
+    # The ops
+
+    def lookup(self, table: Tensor, index: Index, add: Value | None = None) -> Value:
+        rows = Rows.EDGES if index == "neighbor_element" else Rows.ATOMS
+        width = table.shape[1]
+        numbers = table.contiguous().numpy()
+        out = self._copy(numbers, width, Value(rows, width), Shared(index, rows), add)
+        return self._returns(out, lambda g: self.send_gradient(add, g))
+
+    def _multiply(self, x: Value, linear: Linear, add: Value | None, backward: bool) -> Value:
+        matrix = linear.weight.numpy() if backward else linear.weight.numpy().T
+        if (linear, backward) not in self._packed:
+            self._packed[linear, backward] = matmul.pack(matrix)
+        out = Value(x.rows, matrix.shape[1])
+        bias = _row_constant(None if backward else linear.bias, out.width)
+        sizes = (x.rows, x.width, x.stride, out.stride)
+        self._record(
+            matmul.multiply, *sizes, x, self._packed[linear, backward], bias, add, out=(out,)
+        )
+        return out
+
+    def linear(self, x: Value, linear: Linear, add: Value | None = None) -> Value:
+        def pullback(g: Value) -> None:
+            self.send_gradient(add, g)
+            self._gradients[x] = self._multiply(g, linear, self._gradients.get(x), backward=True)
+
+        return self._returns(self._multiply(x, linear, add, backward=False), pullback)
+
+    def add(self, x: Value, y: Value) -> Value:
+        def pullback(g: Value) -> None:
+            self.send_gradient(x, g)
+            self.send_gradient(y, g)
+
+        return self._returns(self._copy(x, x.stride, _like(x), add=y), pullback)
+
+    def concatenate(self, x: Value, y: Value) -> Value:
+        out = Value(x.rows, x.width + y.width)
+        parts = ((x, 0), (y, x.width))
+        for part, column in parts:
+            arguments = (part, part.stride, None, Column(out, column), out.stride, None, None, 0)
+            self._calls.append(Call(rowwise.copy, (x.rows, part.width, *arguments), (out,)))
+
+        def pullback(g: Value) -> None:
+            for part, column in parts:
+                known = self._gradients.get(part)
+                self._gradients[part] = self._copy(
+                    Column(g, column), g.stride, _like(part), add=known
+                )
+
+        return self._returns(out, pullback)
+
+    def scale(self, x: Value, factors: Tensor, shifts: Tensor | None = None) -> Value:
+        def scaled(y: Value, shifts: Tensor | None) -> Value:
+            out = _like(y)
+            constants = _row_constant(factors, y.width), _row_constant(shifts, y.width)
+            self._record(rowwise.scale, y.rows, y.stride, y, *constants, out=(out,))
+            return out
+
+        return self._returns(scaled(x, shifts), lambda g: self.send_gradient(x, scaled(g, None)))
+
+    def silu(self, x: Value) -> Value:
+        out, x_g = _like(x), _like(x)
+        self._record(rowwise.gate, x.rows, x.stride, x, x, out=(out,))
+
+        def pullback(g: Value) -> None:
+            self._record(rowwise.silu_vjp, x.rows, x.stride, x, g, out=(x_g,))
+            self.send_gradient(x, x_g)
+
+        return self._returns(out, pullback)
+
+    def gate(self, x: Value, gate: Value) -> Value:
+        out, x_g, gate_g = _like(x), _like(x), _like(x)
+        self._record(rowwise.gate, x.rows, x.stride, x, gate, out=(out,))
+
+        def pullback(g: Value) -> None:
+            self._record(rowwise.gate_vjp, x.rows, x.stride, x, gate, g, out=(x_g, gate_g))
+            self.send_gradient(x, x_g)
+            self.send_gradient(gate, gate_g)
+
+        return self._returns(out, pullback)
+
+    def normalize(self, x: Value, centered: bool) -> Value:
+        out, inverse_spread, x_g = _like(x), Value(x.rows, 1), _like(x)
+        sizes = (x.rows, x.stride, x.width, centered)
+        self._record(rowwise.normalize, *sizes, x, out=(out, inverse_spread))
+
+        def pullback(g: Value) -> None:
+            known = self._gradients.get(x)
+            self._record(rowwise.normalize_vjp, *sizes, out, inverse_spread, g, known, out=(x_g,))
+            self._gradients[x] = x_g
+
+        return self._returns(out, pullback)
+
+    def divide_by_spread(self, x: Value, of: Value, centered: bool, shifts: Tensor) -> Value:
+        out, x_g, of_g = _like(x), _like(x), _like(of)
+        sizes = (x.rows, x.stride, of.stride, of.width, centered)
+        constant = _row_constant(shifts, x.width)
+        self._record(rowwise.divide_by_spread, *sizes, x, of, constant, out=(out,))
+
+        def pullback(g: Value) -> None:
+            self._record(rowwise.divide_by_spread_vjp, *sizes, x.width, x, of, g, out=(x_g, of_g))
+            self.send_gradient(x, x_g)
+            self.send_gradient(of, of_g)
+
+        return self._returns(out, pullback)
+
+    def attend(
+        self, centers: Value, edges: Value, weight: Value, layout: HeadLayout
+    ) -> tuple[Value, Value]:
+        out = (Value(Rows.ATOMS, layout.width), Value(Rows.EDGES, layout.width))
+        sizes = (Rows.ATOMS, EDGE_STARTS, layout.width, layout.width // layout.groups)
+        inputs = (centers, edges, weight)
+        arguments = (*sizes, layout.heads_per_group, ATTENTION_WORKSPACE, *inputs)
+        self._record(attention.attend, *arguments, out=out)
+
+        def pullback(edges_out_g: Value) -> None:
+            g = (self._gradients[out[0]], edges_out_g)
+            gradients = tuple(_like(x) for x in inputs)
+            self._record(attention.attend_vjp, *arguments, *g, out=gradients)
+            for x, x_g in zip(inputs, gradients, strict=True):
+                self.send_gradient(x, x_g)
+
+        return out[0], self._returns(out[1], pullback)
+
+    def pool(self, x: Value, weight: Value) -> Value:
+        out, x_g, weight_g = Value(Rows.ATOMS, x.width), _like(x), _like(weight)
+        sizes = (Rows.ATOMS, EDGE_STARTS, x.stride)
+        self._record(rowwise.pool, *sizes, x, weight, out=(out,))
+
+        def pullback(g: Value) -> None:
+            self._record(rowwise.pool_vjp, *sizes, x.width, x, weight, g, out=(x_g, weight_g))
+            self.send_gradient(x, x_g)
+            self.send_gradient(weight, weight_g)
+
+        return self._returns(out, pullback)

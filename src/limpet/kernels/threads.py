@@ -1,0 +1,42 @@
+"""Share pieces of compiled work among as many threads as PyTorch is set to use."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
+import torch
+
+
+@cache
+def _pool(size: int, process: int) -> ThreadPoolExecutor:
+    """A pool for each process, as threads do not survive a fork."""
+    return ThreadPoolExecutor(size, thread_name_prefix="limpet")
+
+
+def thread_count() -> int:
+    return torch.get_num_threads()
+
+
+def share(work: Callable[[int, int], None], pieces: int) -> None:
+    """Call `work(piece, thread)` for every piece. The calling thread takes part, as thread 0."""
+    threads = thread_count()
+    remaining = iter(range(pieces))
+
+    def take_pieces(thread: int) -> None:
+        for piece in remaining:
+            work(piece, thread)
+
+    others = [
+        _pool(threads - 1, os.getpid()).submit(take_pieces, thread)
+        for thread in range(1, min(threads, pieces))
+    ]
+    try:
+        take_pieces(0)
+    finally:
+        # Also after Ctrl-C: the others hold raw addresses of arrays that our caller will free.
+        for _ in remaining:
+            pass
+        wait(others)
+    for other in others:
+        other.result()

@@ -1,0 +1,32 @@
+"""Last-layer prediction rigidity: uncertainties from last-layer features."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from limpet.network.model import Uncertainty
+
+Floats = NDArray[np.float64]
+
+
+class LLPR:
+    """Takes features as (rows, features) in float64.
+
+    The products avoid BLAS, whose threads would keep spinning beside the network's.
+    """
+
+    def __init__(self, uncertainty: Uncertainty) -> None:
+        cholesky = uncertainty.cholesky
+        identity = torch.eye(len(cholesky), dtype=torch.float64)
+        inverse = torch.linalg.solve_triangular(cholesky, identity, upper=False)
+        self._whitening = (uncertainty.multiplier * inverse).contiguous().numpy()
+        members = uncertainty.ensemble
+        self._members = None if members is None else (members - members.mean(0)).numpy()
+
+    def sigma(self, features: Floats) -> Floats:
+        whitened = np.einsum("sf,gf->sg", features, self._whitening)
+        return np.sqrt(np.einsum("sg,sg->s", whitened, whitened))
+
+    def deviations(self, features: Floats) -> Floats | None:
+        """(rows, members): each ensemble member's energy less their mean."""
+        return None if self._members is None else np.einsum("sf,mf->sm", features, self._members)
