@@ -69,7 +69,7 @@ def check_model(model: Model) -> None:
             if sizes.setdefault(target.name, OUTPUT_SIZES[quantity]) != OUTPUT_SIZES[quantity]:
                 raise ModelError(f"its readout {target.name!r} serves two quantities")
     if model.zbl_radii is not None:
-        check_tensor("ZBL radii", model.zbl_radii, rows)
+        _check_float64("ZBL radii", model.zbl_radii, rows)
         if not ((model.zbl_radii > 0) & (model.zbl_radii <= 10)).all():
             raise ModelError("its ZBL radii are not between 0 and 10 Å")
 
@@ -86,18 +86,24 @@ def check_model(model: Model) -> None:
 def _check_head(name: str, head: Head, rows: Shape, features: int) -> None:
     if "energy" not in head.targets:
         raise ModelError(f"its head {name!r} predicts no energy")
-    check_tensor(f"offsets of {name}", head.offsets, rows)
+    _check_float64(f"offsets of {name}", head.offsets, rows)
     for quantity, target in head.targets.items():
         if quantity not in OUTPUT_SIZES:
             raise ModelError(f"its head {name!r} predicts the unknown quantity {quantity!r}")
-        check_tensor(f"scale of {target.name}", target.scale, rows)
+        _check_float64(f"scale of {target.name}", target.scale, rows)
     if (uncertainty := head.uncertainty) is None:
         return
-    check_tensor(f"Cholesky factor of {name}", uncertainty.cholesky, (features, features))
+    _check_float64(f"Cholesky factor of {name}", uncertainty.cholesky, (features, features))
     if not (uncertainty.cholesky.diagonal() > 0).all():
         raise ModelError(f"the Cholesky factor of {name!r} is singular")
     if not 0 <= uncertainty.multiplier < math.inf:
         raise ModelError(f"the uncertainty multiplier of {name!r} is negative or not finite")
     if (ensemble := uncertainty.ensemble) is not None:
         members = max(1, len(ensemble)) if ensemble.ndim else 1
-        check_tensor(f"ensemble of {name}", ensemble, (members, features))
+        _check_float64(f"ensemble of {name}", ensemble, (members, features))
+
+
+def _check_float64(name: str, tensor: Tensor, shape: Shape) -> None:
+    check_tensor(name, tensor, shape)
+    if tensor.dtype != torch.float64:
+        raise ModelError(f"{name!r} is {tensor.dtype}, where float64 is expected")
