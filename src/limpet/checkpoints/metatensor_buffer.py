@@ -1,4 +1,4 @@
-"""The serialised metatensor maps in which metatrain keeps offsets and scales: zips of .npy files."""
+"""The metatensor maps in which metatrain keeps offsets and scales: zips of .npy files."""
 
 import io
 import zipfile

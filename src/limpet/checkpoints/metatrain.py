@@ -80,7 +80,8 @@ def import_checkpoint(archive: TorchArchive) -> Model:
     }
     shapes = weight_shapes(hypers, len(elements), sizes)
     check_parameter_count(shapes)
-    weights = _read_weights(state, shapes, section(dataset, "targets").keys() - sizes.keys())
+    dropped = section(dataset, "targets").keys() - sizes.keys()
+    weights = _read_weights(state, shapes, dropped)
 
     heads = {}
     for name, quantities in targets.items():
@@ -95,6 +96,9 @@ def import_checkpoint(archive: TorchArchive) -> Model:
             heads[name].uncertainty = _read_uncertainty(wrapper, name, hypers.num_features)
 
     wrapping = "" if wrapper is None else f" in LLPR v{wrapper_version}"
+    provenance: dict[str, Any] = {"source_format": f"metatrain PET v{version}{wrapping}"}
+    if dropped:
+        provenance["dropped_targets"] = sorted(dropped)
     return Model(
         hypers=hypers,
         elements=elements,
@@ -103,7 +107,7 @@ def import_checkpoint(archive: TorchArchive) -> Model:
         heads=heads,
         default_head=next(iter(heads)),
         zbl_radii=state.tensor("additive_models.1.covalent_radii").double() if zbl else None,
-        provenance={"source_format": f"metatrain PET v{version}{wrapping}"},
+        provenance=provenance,
     )
 
 

@@ -1,5 +1,6 @@
 """What a metatrain checkpoint says of itself: versions, hyperparameters, units and targets."""
 
+import re
 import reprlib
 from typing import Any
 
@@ -28,7 +29,7 @@ _DIRECT_TARGETS = {
     "non_conservative_force": "direct_forces",
     "non_conservative_stress": "direct_stress",
 }
-_UNITS = {"length": "A", "energy": "eV", "direct_forces": "eV/A", "direct_stress": "eV/A^3"}
+_UNITS = {"length": "a", "energy": "ev", "direct_forces": "ev/a", "direct_stress": "ev/a3"}
 
 
 def section(parent: dict[str, Any], key: str) -> dict[str, Any]:
@@ -81,26 +82,29 @@ def read_hypers(stored: dict[str, Any], version: int) -> tuple[Hypers, bool]:
 
 
 def read_targets(dataset: dict[str, Any], zbl: bool) -> dict[str, dict[str, str]]:
-    """For each head, the target behind each of its quantities. The default head is first."""
-    _check_unit("length", "lengths", dataset.get("length_unit"))
+    """For each head, the target behind each of its quantities. The default head is first.
+
+    A wrong unit of length or energy refuses the file. Other targets are just left out for one.
+    """
+    if not _has_unit(unit := dataset.get("length_unit"), "length"):
+        raise ModelError(f"its unit of length is {_brief(unit)}; limpet needs angstrom")
     targets = section(dataset, "targets")
     heads: dict[str, dict[str, str]] = {}
     for name in sorted(targets, key=lambda name: (name != "energy", not _is_energy(name))):
         if _is_energy(name) or _is_custom_energy(name, targets[name]):
+            unit = section(targets, name).get("unit")
+            # metatrain adds no ZBL to an energy without a unit, and we add it to every head.
+            if not _has_unit(unit, "energy") or (zbl and not unit):
+                raise ModelError(f"the unit of {name!r} is {_brief(unit)}; limpet needs eV")
             heads[name] = {"energy": name}
     if not heads:
-        raise ModelError(f"it predicts no energy, only {_brief(list(targets))}")
+        raise ModelError(f"it predicts no energy in eV, only {_brief(list(targets))}")
     check_head_count(len(heads))
     for name in targets:
         base, slash, variant = name.partition("/")
-        if base in _DIRECT_TARGETS and (head := f"energy{slash}{variant}") in heads:
-            heads[head][_DIRECT_TARGETS[base]] = name
-    for quantities in heads.values():
-        for quantity, name in quantities.items():
-            unit = section(targets, name).get("unit")
-            _check_unit(quantity, repr(name), unit)
-            if zbl and quantity == "energy" and not unit:  # metatrain leaves such a target bare
-                raise ModelError(f"it has ZBL, but {name!r} has no unit")
+        quantity, head = _DIRECT_TARGETS.get(base), heads.get(f"energy{slash}{variant}")
+        if quantity and head and _has_unit(section(targets, name).get("unit"), quantity):
+            head[quantity] = name
     return heads
 
 
@@ -111,17 +115,17 @@ def _is_energy(name: str) -> bool:
 def _is_custom_energy(name: str, target: Any) -> bool:
     """Whether this is a single energy under a name of the user's, such as mtt::r2scan_energy."""
     match target:
-        case Placeholder(state={"quantity": "energy", "blocks_shape": dict(blocks)}):
-            return name.startswith("mtt::") and list(blocks.values()) == [[1]]
+        case Placeholder(state={"quantity": "energy", "unit": unit, "blocks_shape": dict(blocks)}):
+            single = list(blocks.values()) == [[1]]
+            return name.startswith("mtt::") and single and _has_unit(unit, "energy")
     return False
 
 
-def _check_unit(quantity: str, what: str, unit: Any) -> None:
-    if unit is None or unit == "":  # undeclared, which ASE's calculators also take as eV and Å
-        return
-    spelling = unit.lower().replace(" ", "") if isinstance(unit, str) else ""
-    if spelling.replace("angstrom", "a").replace("å", "a") != _UNITS[quantity].lower():
-        raise ModelError(f"the unit of {what} is {_brief(unit)}; limpet needs {_UNITS[quantity]}")
+def _has_unit(unit: Any, quantity: str) -> bool:
+    if unit is None or unit == "":  # undeclared: taken to be eV and Å
+        return True
+    spelling = re.sub(r"[ ^*]", "", unit.lower()) if isinstance(unit, str) else ""
+    return re.sub("angstrom|å", "a", spelling) == _UNITS[quantity]
 
 
 def _brief(value: Any) -> str:
