@@ -1,5 +1,6 @@
 """The published models: which version a bare name means, and its level of theory."""
 
+import difflib
 import re
 from typing import NamedTuple
 
@@ -78,6 +79,23 @@ def parse_name(text: str) -> Release | None:
     if not re.fullmatch(r"v?[0-9]{1,4}\.[0-9]{1,4}\.[0-9]{1,4}", version):
         raise ModelError(f"{version!r} is not a version; write {name}@X.Y.Z")
     return Release(name, version.removeprefix("v"))
+
+
+def require_name(text: str) -> Release:
+    release = parse_name(text)
+    if release is None:
+        raise ModelError(f"{text!r} is not a published model; {suggest(text)}")
+    return release
+
+
+def suggest(text: str) -> str:
+    """Advice for a name that is not in the table."""
+    text = text.lower()[:40]
+    filename = re.fullmatch(r"(.+)-v([0-9.]*[0-9])(\.ckpt)?", text)  # as the hub spells it
+    if filename and filename[1] in PUBLISHED:
+        return f"did you mean {filename[1]}@{filename[2]}?"
+    close = difflib.get_close_matches(text.partition("@")[0], PUBLISHED, n=1)
+    return f"did you mean {close[0]}?" if close else "see `limpet models list`"
 
 
 def level_of(release: Release) -> Level | None:
