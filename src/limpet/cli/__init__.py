@@ -1,0 +1,73 @@
+"""The `limpet` command. Heavy imports stay inside the commands, so that `--help` is instant."""
+
+import atexit
+import gc
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from limpet import LimpetError, __version__
+from limpet.cli import models, predict
+
+INTERRUPTED = 130  # the shell's exit status for Ctrl-C
+
+app = typer.Typer(
+    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # file names may hold [brackets], and Rich is slow to import
+)
+app.command()(predict.predict)
+app.add_typer(models.app, name="models")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"limpet {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Fast universal interatomic potentials."""
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run a command and exit. Faults in the input end in one line; only bugs get a traceback."""
+    if args is None:
+        _set_up_process()
+    try:
+        app(args, prog_name="limpet")
+    except LimpetError as error:
+        _fail(f"error: {error}")
+    except OSError as error:
+        _fail(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+    except KeyboardInterrupt:
+        _fail("interrupted", INTERRUPTED)
+    except SystemExit as stop:
+        if stop.code == INTERRUPTED:  # Typer's silent translation of Ctrl-C
+            _fail("interrupted", INTERRUPTED)
+        raise
+
+
+def _set_up_process() -> None:
+    """Global settings, for when the process is ours."""
+    warnings.filterwarnings("ignore", "FHI-aims IO is moving")  # ASE's note to programmers
+    # Importing PyTorch and Numba makes very many objects that never die. Searching them for
+    # garbage, during the imports and again at exit, would take about a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(message, file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,63 @@
+"""`limpet predict`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import limpet
+from limpet.cli.progress import progress_bar
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    float64 = "float64"
+
+
+def predict(
+    file: Annotated[Path, typer.Argument(help="Structures, in any format that ASE reads.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="Extended XYZ; may end in .gz, .bz2 or .xz.")
+    ],
+    model: Annotated[
+        str, typer.Option("--model", "-m", help="A published name, name@version, or a file.")
+    ] = "pet-mad-s",
+    head: Annotated[str | None, typer.Option(help="The head, if not the model's default.")] = None,
+    direct: Annotated[
+        bool, typer.Option("--direct", help="Use the non-conservative force and stress heads.")
+    ] = False,
+    device: Annotated[str | None, typer.Option(help="A PyTorch device: cpu, cuda, cuda:1.")] = None,
+    dtype: Annotated[Precision, typer.Option(help="The network's precision.")] = Precision.float32,
+) -> None:
+    """Predict energies, forces and stresses for a file.
+
+    The input's labels are kept. After an interruption, the same command continues the run.
+    """
+    from limpet.checkpoints.hub import locate
+    from limpet.io.predictions import check_paths, predict_file
+    from limpet.io.resumable import file_stamp
+    from limpet.io.structures import count_structures
+
+    check_paths(file, output, [Path(model)])
+    potential = limpet.load(model, device=device, dtype=dtype.value, head=head, direct=direct)
+    named_head = potential.head_name if head or len(potential.model.heads) > 1 else None
+    tags = {
+        "model": potential.model.name,
+        "theory": potential.head.theory,
+        "head": named_head,
+        "direct": direct or None,
+    }
+    details = [potential.head.theory or "level of theory not recorded"]
+    details += [f"head {named_head}"] if named_head else []
+    details += ["direct forces"] if direct else []
+    print(f"Model: {potential.model.name} ({', '.join(details)})", flush=True)
+
+    settings = [file_stamp(locate(model)[0]), dtype.value, device]
+    with progress_bar("structures", lambda: count_structures(file)) as progress:
+        summary = predict_file(
+            file, output, potential.predict, tags=tags, settings=settings, progress=progress
+        )
+    noun = "structure" if summary.frames == 1 else "structures"
+    reused = f" ({summary.reused} from an interrupted run)" if summary.reused else ""
+    print(f"Wrote {summary.frames} {noun} to {output}{reused}")

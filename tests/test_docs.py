@@ -1,0 +1,62 @@
+"""Runs the manual: every Python block, and every `limpet` line of a shell block, page by page."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from limpet.checkpoints.published import PUBLISHED, Release
+from limpet.cli import main
+
+ROOT = Path(__file__).resolve().parents[1]
+FIXTURES = ROOT / "tests/data/checkpoints"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(python|console|sh|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, tmp_path):
+    shutil.copyfile(FIXTURES / "mad-1.5-layout.ckpt", tmp_path / "model.ckpt")
+    shutil.copyfile(FIXTURES / "structures.xyz", tmp_path / "structures.xyz")
+    # The small model stands in for every published one.
+    cache = tmp_path / "cache"
+    cache.mkdir()
+    for name, entry in PUBLISHED.items():
+        for version in entry.versions:
+            (cache / Release(name, version).filename).hardlink_to(tmp_path / "model.ckpt")
+    # A process of its own, because the hub's client reads these once, when it is imported.
+    offline = {"LIMPET_MODELS": str(cache), "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+    run = subprocess.run(
+        [sys.executable, __file__, page],
+        cwd=tmp_path,
+        env=os.environ | offline,
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+def run_page(page):
+    text = page.read_text(encoding="utf-8")
+    namespace = {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        language, code = block.groups()
+        if language == "python":
+            padding = "\n" * text.count("\n", 0, block.start(2))  # for the traceback's line numbers
+            exec(compile(padding + code, page, "exec"), namespace)
+            continue
+        for line in code.replace("\\\n", " ").splitlines():
+            if line.removeprefix("$ ").startswith("limpet "):
+                try:
+                    main(shlex.split(line.removeprefix("$ "), comments=True)[1:])
+                except SystemExit as stop:
+                    assert not stop.code, line
+
+
+if __name__ == "__main__":
+    run_page(Path(sys.argv[1]))

@@ -1,0 +1,33 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+HEAVY = {"ase", "huggingface_hub", "numba", "numpy", "scipy", "torch"}
+
+
+def test_imports_point_down_the_layers():
+    code = "from importlinter.cli import lint_imports_command as run; run(['--no-cache'])"
+    run = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["-m", "limpet", "--help"],
+        ["-m", "limpet", "--version"],
+        ["-m", "limpet", "predict", "--help"],
+        ["-m", "limpet", "models", "--help"],
+        ["-c", "import limpet.io.atomic"],
+    ],
+    ids=" ".join,
+)
+def test_nothing_heavy_is_imported(arguments):
+    command = [sys.executable, "-X", "importtime", *arguments]
+    run = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in run.stderr.splitlines()}
+    assert "limpet" in imported
+    assert not imported & HEAVY
