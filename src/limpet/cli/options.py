@@ -1,0 +1,53 @@
+"""The options that several verbs share, so that each is spelt and explained once."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DEFAULT_MODEL = "pet-mad-s"
+
+
+class Precision(StrEnum):
+    float32 = "float32"
+    float64 = "float64"
+
+
+_MODEL = typer.Option(
+    "--model", "-m", metavar="MODEL", help="A published name, name@version, or a file."
+)
+Model = Annotated[str, _MODEL]
+OptionalModel = Annotated[str | None, _MODEL]
+Head = Annotated[
+    str | None, typer.Option("--head", metavar="NAME", help="The head, if not the model's default.")
+]
+Direct = Annotated[
+    bool, typer.Option("--direct", help="Use the non-conservative force and stress heads.")
+]
+Device = Annotated[
+    str | None,
+    typer.Option("--device", metavar="DEVICE", help="A PyTorch device: cpu, cuda, cuda:1."),
+]
+Dtype = Annotated[Precision, typer.Option("--dtype", help="The network's precision.")]
+
+EnergyKey = Annotated[
+    str | None, typer.Option("--energy-key", metavar="KEY", help="The energy label, in eV.")
+]
+ForcesKey = Annotated[
+    str | None, typer.Option("--forces-key", metavar="KEY", help="The forces label, in eV/Å.")
+]
+StressKey = Annotated[
+    str | None, typer.Option("--stress-key", metavar="KEY", help="The stress label, in eV/Å³.")
+]
+VirialKey = Annotated[
+    str | None, typer.Option("--virial-key", metavar="KEY", help="The virial label, in eV.")
+]
+
+Json = Annotated[
+    Path | None, typer.Option("--json", metavar="FILE", help="Write the results as JSON.")
+]
+Report = Annotated[
+    Path | None,
+    typer.Option("--report", metavar="FILE.html", help="Write a self-contained HTML report."),
+]
