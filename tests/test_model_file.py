@@ -33,6 +33,7 @@ def tiny_model() -> Model:
         },
         offsets=column(-13.6, -3e7 - 1 / 3, 0),
         theory="r²SCAN",
+        energy_kind="atomization_energy",
         uncertainty=Uncertainty(
             cholesky=column(*range(1, 17)).reshape(4, 4).tril(),
             multiplier=0.1 + 0.2,

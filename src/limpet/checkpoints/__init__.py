@@ -29,7 +29,8 @@ def load_model(name_or_path: str | os.PathLike[str]) -> Model:
         # The table describes the main head only; further heads are at other levels of theory.
         level = published.level_of(release)
         if level is not None:
-            model.heads[model.default_head].theory = level.theory
+            head = model.heads[model.default_head]
+            head.theory, head.energy_kind = level.theory, level.energy_kind
             model.provenance["includes_dispersion"] = level.includes_dispersion
     return model
 

@@ -14,7 +14,7 @@ from limpet.checkpoints.validation import check_model, describe
 from limpet.errors import ModelError
 from limpet.io.atomic import atomic_path
 from limpet.network.hypers import Hypers
-from limpet.network.model import Head, Model, Target, Uncertainty
+from limpet.network.model import EnergyKind, Head, Model, Target, Uncertainty
 
 FORMAT_VERSION = 1
 METADATA_KEY = "limpet"
@@ -35,6 +35,7 @@ class _HeadRecord(BaseModel):
 
     targets: dict[str, str]  # quantity to its name within the weights' keys
     theory: str | None
+    energy_kind: EnergyKind | None
     uncertainty_multiplier: float | None
 
 
@@ -92,7 +93,8 @@ def read_model_file(path: Path) -> Model:
             quantity: Target(target, take(f"heads.{name}.{quantity}_scale"))
             for quantity, target in head.targets.items()
         }
-        heads[name] = Head(targets, take(f"heads.{name}.offsets"), head.theory)
+        offsets = take(f"heads.{name}.offsets")
+        heads[name] = Head(targets, offsets, head.theory, energy_kind=head.energy_kind)
         if head.uncertainty_multiplier is not None:
             heads[name].uncertainty = Uncertainty(
                 cholesky=take(f"heads.{name}.cholesky"),
@@ -141,6 +143,7 @@ def _describe_model(model: Model) -> str:
         name: {
             "targets": {quantity: target.name for quantity, target in head.targets.items()},
             "theory": head.theory,
+            "energy_kind": head.energy_kind,
             "uncertainty_multiplier": head.uncertainty and float(head.uncertainty.multiplier),
         }
         for name, head in model.heads.items()

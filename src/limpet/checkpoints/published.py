@@ -2,14 +2,18 @@
 
 import difflib
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from limpet.errors import ModelError
+
+if TYPE_CHECKING:
+    from limpet.network.model import EnergyKind
 
 
 class Level(NamedTuple):
     theory: str
     includes_dispersion: bool = False
+    energy_kind: "EnergyKind | None" = None  # only where the authors state it
 
 
 class Entry(NamedTuple):
@@ -33,6 +37,7 @@ class Release(NamedTuple):
 
 
 _R2SCAN = Level("r2SCAN")
+_R2SCAN_MAD = Level("r2SCAN", energy_kind="atomization_energy")
 _PBESOL = Level("PBEsol")
 _PBE_OMAT = Level("PBE (OMat24 settings)")
 _PBE_MP = Level("PBE (Materials Project settings)")
@@ -41,9 +46,9 @@ _WB97M_V = Level("wB97M-V", includes_dispersion=True)
 _PBE0_MBD = Level("PBE0+MBD", includes_dispersion=True)
 
 PUBLISHED = {
-    "pet-mad-xs": Entry(_R2SCAN, ("1.5.0", "1.6.0")),
-    "pet-mad-s": Entry(_R2SCAN, ("1.5.0", "1.6.0", "1.0.2")),
-    "pet-mad-m": Entry(_R2SCAN, ("1.6.0",)),
+    "pet-mad-xs": Entry(_R2SCAN_MAD, ("1.5.0", "1.6.0")),
+    "pet-mad-s": Entry(_R2SCAN_MAD, ("1.5.0", "1.6.0", "1.0.2")),
+    "pet-mad-m": Entry(_R2SCAN_MAD, ("1.6.0",)),
     "pet-omad-xs": Entry(_PBESOL, ("1.0.0",)),
     "pet-omad-s": Entry(_PBESOL, ("1.0.0",)),
     "pet-omad-l": Entry(_PBESOL, ("0.1.0",)),
@@ -64,7 +69,7 @@ PUBLISHED = {
 }
 
 # PET-MAD changed its level of theory between these series, so no other's can be assumed.
-_MAD_SERIES = {"1.0": _PBESOL, "1.5": _R2SCAN, "1.6": _R2SCAN}
+_MAD_SERIES = {"1.0": _PBESOL, "1.5": _R2SCAN_MAD, "1.6": _R2SCAN_MAD}
 
 
 def parse_name(text: str) -> Release | None:

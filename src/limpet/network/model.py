@@ -1,7 +1,7 @@
 """Everything that defines a trained model, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -9,6 +9,9 @@ from limpet.network.hypers import Hypers
 
 # The quantities that a head may predict, and how many numbers each has per atom.
 OUTPUT_SIZES = {"energy": 1, "direct_forces": 3, "direct_stress": 9}
+
+# The label that a head learned: relative to the free atoms, or on its code's own zero.
+EnergyKind = Literal["atomization_energy", "energy"]
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Head:
     offsets: Tensor  # (elements,) float64, eV
     theory: str | None = None
     uncertainty: Uncertainty | None = None
+    energy_kind: EnergyKind | None = None  # None where it is not recorded
 
 
 @dataclass
