@@ -1,0 +1,239 @@
+"""Labelled structures as flat arrays. A file is parsed once, and then mapped from a cache."""
+
+import hashlib
+import io
+import math
+import numbers
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import ase
+import numpy as np
+from ase import Atoms
+from numpy.typing import NDArray
+
+from limpet import __version__
+from limpet.errors import LimpetError, StructureError
+from limpet.io import cache
+from limpet.io.atomic import atomic_path
+from limpet.io.columns import Contents, join_columns, map_columns, view_columns
+from limpet.io.labels import Floats, LabelFinder, LabelKeys, Labels
+from limpet.io.resumable import file_stamp
+from limpet.io.structures import frame_error, read_structures, structure_format
+
+STATE_KEYS = ("charge", "spin_multiplicity", "spin")
+
+_FORMAT = 1  # raise it whenever the same file would give other arrays
+_LAYOUT = {
+    "starts": ("<i8", ()),
+    "numbers": ("<i8", ()),
+    "positions": ("<f8", (3,)),
+    "forces": ("<f8", (3,)),
+    "cells": ("<f8", (3, 3)),
+    "energies": ("<f8", ()),
+    "stresses": ("<f8", (3, 3)),
+    "states": ("<f8", (len(STATE_KEYS),)),
+    "pbc": ("?", (3,)),  # last, so that the others stay aligned
+}
+_CHUNK_ATOMS = 20_000
+_NO_STRESS = np.full((3, 3), np.nan)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """S structures with A atoms in all. The arrays are read-only, and NaN is a missing label."""
+
+    name: str  # for messages
+    fingerprint: str  # of the arrays: the same for the same data, wherever it came from
+    summary: list[str]  # the labels found and chosen
+    energy_kind: str  # "atomization_energy" or "energy"
+    starts: NDArray[np.int64]  # (S + 1,): where each structure's atoms start
+    numbers: NDArray[np.int64]  # (A,)
+    positions: Floats  # (A, 3), Å
+    forces: Floats  # (A, 3), eV/Å
+    cells: Floats  # (S, 3, 3), Å, vectors as rows
+    pbc: NDArray[np.bool_]  # (S, 3)
+    energies: Floats  # (S,), eV
+    stresses: Floats  # (S, 3, 3), eV/Å³
+    states: Floats  # (S, 3): the values of STATE_KEYS
+
+    def __len__(self) -> int:
+        return len(self.energies)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.name!r}: {len(self):,} structures, {len(self.numbers):,} atoms>"
+
+    def structures(self, indices: Iterable[int]) -> list[Atoms]:
+        """Copies of these structures, with their charge and spin but without their labels."""
+        result = []
+        for index in map(range(len(self)).__getitem__, indices):  # as a list takes negative ones
+            span = slice(*self.starts[index : index + 2])
+            info = {
+                key: int(value) if value.is_integer() else value
+                for key, value in zip(STATE_KEYS, self.states[index].tolist(), strict=True)
+                if not math.isnan(value)
+            }
+            result.append(
+                Atoms(
+                    numbers=self.numbers[span],
+                    positions=self.positions[span],
+                    cell=self.cells[index],
+                    pbc=self.pbc[index],
+                    info=info,
+                )
+            )
+        return result
+
+
+def open_dataset(
+    source: str | os.PathLike[str] | Sequence[Atoms],
+    keys: LabelKeys = LabelKeys(),  # noqa: B008 (it is frozen)
+    atomization: bool | None = None,
+    progress: Callable[[int], None] | None = None,
+) -> Dataset:
+    """The structures and labels of a file, or of a list. See LabelFinder for the labels' choice.
+
+    `progress` gets the number of frames parsed so far. It is not called for a cached file.
+    """
+    finder = LabelFinder(keys, atomization)
+    if not isinstance(source, str | os.PathLike):
+        file = io.BytesIO()
+        _write([source] if isinstance(source, Atoms) else source, finder, file, None, progress)
+        return _dataset("the structures", view_columns(file.getvalue(), _LAYOUT))
+
+    path = Path(source)
+    settings = [_FORMAT, __version__, ase.__version__, structure_format(path), keys, atomization]
+    stamp = file_stamp(path)
+    digest = hashlib.sha256(repr([settings, _content_digest(path)]).encode())
+    entry = cache.entry_path(digest.hexdigest())
+    if contents := map_columns(entry, _LAYOUT):
+        cache.mark_used(entry)
+        return _dataset(str(path), contents)
+
+    with cache.building(entry):
+        if not (contents := map_columns(entry, _LAYOUT)):  # unless we waited for another process
+            with atomic_path(entry) as temporary:
+                with temporary.open("wb") as target:
+                    _parse(path, finder, target, entry.parent, progress)
+                if file_stamp(path) != stamp:
+                    raise LimpetError(f"{path}: the file changed while it was being read")
+            if not (contents := map_columns(entry, _LAYOUT)):
+                raise OSError("what was written cannot be read back")
+    return _dataset(str(path), contents)
+
+
+def _dataset(name: str, contents: Contents) -> Dataset:
+    arrays, notes = contents
+    return Dataset(name, notes["fingerprint"], notes["summary"], notes["energy_kind"], **arrays)
+
+
+def _content_digest(path: Path) -> str:
+    """Hashing is tens of times quicker than parsing, and unlike a date it cannot be fooled."""
+    if path.is_dir():
+        return repr([(child.name, _content_digest(child)) for child in sorted(path.iterdir())])
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _parse(
+    path: Path,
+    finder: LabelFinder,
+    file: IO[bytes],
+    scratch: Path,
+    progress: Callable[[int], None] | None,
+) -> None:
+    try:
+        with closing(read_structures(path)) as structures:
+            _write(structures, finder, file, scratch, progress)
+    except StructureError as error:
+        raise frame_error(path, error.index or 0, error.cause) from error
+    except LimpetError as error:
+        if str(error).startswith(str(path)):
+            raise
+        raise LimpetError(f"{path}: {error}") from error
+
+
+def _write(
+    structures: Iterable[Atoms],
+    finder: LabelFinder,
+    file: IO[bytes],
+    scratch: Path | None,
+    progress: Callable[[int], None] | None,
+) -> None:
+    """Collect each array in a nameless file in `scratch`, or in memory, and join them in `file`."""
+    with ExitStack() as stack:
+        columns: dict[str, IO[bytes]] = {
+            name: stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+            if scratch
+            else io.BytesIO()
+            for name in _LAYOUT
+        }
+        columns["starts"].write(bytes(8))
+        atoms = 0
+        for chunk in _chunks(structures, finder):
+            arrays = _arrays(chunk, finder.frames - len(chunk))
+            arrays["starts"] += atoms
+            atoms += len(arrays["numbers"])
+            for name, (dtype, _) in _LAYOUT.items():
+                columns[name].write(arrays[name].astype(dtype, copy=False).tobytes())
+            if progress:
+                progress(finder.frames)
+        if not finder.frames:
+            raise LimpetError("there are no structures")
+        finder.finish()
+        notes = {"summary": finder.summary(), "energy_kind": finder.energy_kind}
+        join_columns(columns, notes, file)
+
+
+def _chunks(
+    structures: Iterable[Atoms], finder: LabelFinder
+) -> Iterator[list[tuple[Atoms, Labels]]]:
+    chunk, size = [], 0
+    for atoms in structures:
+        if not len(atoms):
+            raise StructureError("there are no atoms", finder.frames)
+        chunk.append((atoms, finder(atoms)))
+        size += len(atoms)
+        if size >= _CHUNK_ATOMS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _arrays(chunk: list[tuple[Atoms, Labels]], first: int) -> dict[str, np.ndarray]:
+    """The rows of frames `first` onwards. "starts" holds the ends, counted within the chunk."""
+    arrays = {
+        "starts": np.cumsum([len(atoms) for atoms, _ in chunk]),
+        "numbers": np.concatenate([atoms.numbers for atoms, _ in chunk]),
+        "positions": np.concatenate([atoms.positions for atoms, _ in chunk]),
+        "forces": np.concatenate(
+            [
+                np.full((len(atoms), 3), np.nan) if x.forces is None else x.forces
+                for atoms, x in chunk
+            ]
+        ),
+        "cells": np.array([atoms.cell.array for atoms, _ in chunk]),
+        "energies": np.array([np.nan if x.energy is None else x.energy for _, x in chunk]),
+        "stresses": np.array([_NO_STRESS if x.stress is None else x.stress for _, x in chunk]),
+        "states": np.array(
+            [[_number(atoms.info.get(k)) for k in STATE_KEYS] for atoms, _ in chunk]
+        ),
+        "pbc": np.array([atoms.pbc for atoms, _ in chunk]),
+    }
+    if not (np.isfinite(arrays["positions"]).all() and np.isfinite(arrays["cells"]).all()):
+        for index, (atoms, _) in enumerate(chunk, first):
+            if wrong := np.flatnonzero(~np.isfinite(atoms.positions).all(axis=1)).tolist():
+                raise StructureError(f"the position of atom {wrong[0]} is NaN or infinite", index)
+            if not np.isfinite(atoms.cell.array).all():
+                raise StructureError("the cell holds NaN or infinity", index)
+    return arrays
+
+
+def _number(value: Any) -> float:
+    return float(value) if value is not None and isinstance(value, numbers.Real) else math.nan

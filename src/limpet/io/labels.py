@@ -1,0 +1,375 @@
+"""Finding the reference energy, forces and stress of structures, wherever they are kept."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase import Atoms
+from numpy.typing import NDArray
+
+from limpet.errors import LimpetError, StructureError
+from limpet.io.stress import explain_ratio, stress_disagreement
+
+__all__ = ["LabelFinder", "LabelKeys", "Labels", "Moments", "find_moments", "stress_disagreement"]
+
+Floats = NDArray[np.float64]
+
+ATOMIZATION = "atomization_energy"
+# These take in REF_energy, Force and virial_dft, but neither free_energy nor limpet_energy.
+_PATTERNS = {
+    quantity: re.compile(rf"((ref|reference|dft)[_-])?({name})([_-](ref|dft))?", re.IGNORECASE)
+    for quantity, name in {
+        "energy": "(total_)?energy",
+        ATOMIZATION: "atomi[sz]ation_energy",
+        "forces": "forces?",
+        "stress": "stress(es)?",
+        "virial": "virials?",
+    }.items()
+}
+_VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])
+# How far two copies of a label may differ through rounding: absolutely, and relatively.
+_ROUNDING = {"energy": (1e-4, 1e-10), "forces": (1e-4, 1e-5), "stress": (1e-5, 1e-3)}
+_PLACES = ("calculator", "info", "arrays")
+
+
+@dataclass(frozen=True)
+class LabelKeys:
+    """The keys that hold the labels. None finds the key, and "none" ignores the label.
+
+    Naming one of `stress` and `virial` ignores the other, and so does `stress="none"`.
+    """
+
+    energy: str | None = None
+    forces: str | None = None
+    stress: str | None = None
+    virial: str | None = None
+
+
+@dataclass(frozen=True)
+class Labels:
+    """One structure's labels; None where it has none."""
+
+    energy: float | None  # eV
+    forces: Floats | None  # (atoms, 3), eV/Å, with no constraint applied
+    stress: Floats | None  # (3, 3), eV/Å³, positive under tension
+
+
+class _Source(NamedTuple):
+    quantity: str  # a key of _PATTERNS
+    place: int  # an index of _PLACES
+    key: str
+
+
+class LabelFinder:
+    """Call it on each frame of one data set, in order, and then call `finish`.
+
+    `atomization` chooses between a total and an atomization energy: None prefers the latter, True
+    is for a model that predicts it, and False for one that does not. A fault is a StructureError
+    whose index is the frame. So is a frame with no label at all, unless `required` is false.
+    """
+
+    def __init__(
+        self,
+        keys: LabelKeys = LabelKeys(),
+        atomization: bool | None = None,
+        *,
+        required: bool = True,
+    ) -> None:
+        self.frames = 0
+        self.counts = {"energy": 0, "forces": 0, "stress": 0}  # frames with each label
+        self._atomization = atomization
+        self._required = required
+        self._asked = _resolve(keys)
+        self._kind: str | None = None  # fixed by the first frame that has an energy
+        self._layouts: dict[tuple[Any, ...], dict[str, list[_Source]]] = {}
+        self._present: dict[str, None] = {}  # every key seen, in order
+        self._used: Counter[_Source] = Counter()
+        self._without_volume = 0
+
+    @property
+    def energy_kind(self) -> str:
+        """Which energy the labels are: "atomization_energy" or "energy"."""
+        if named := self._asked["energy"]:
+            return ATOMIZATION if re.search("atomi[sz]ation", named, re.IGNORECASE) else "energy"
+        return self._kind or "energy"
+
+    def __call__(self, atoms: Atoms) -> Labels:
+        results = getattr(atoms.calc, "results", None) or {}
+        stores = (results, atoms.info, atoms.arrays)
+        try:
+            labels = self.read(stores, len(atoms), atoms.cell.array, bool(atoms.pbc.any()))
+        except StructureError:
+            self._check_current(atoms, stores)  # the better explanation, if it applies
+            raise
+        self._check_current(atoms, stores)
+        return labels
+
+    def read(
+        self, stores: tuple[Mapping[str, Any], ...], size: int, cell: Floats, periodic: bool
+    ) -> Labels:
+        """The labels of the next frame, from its calculator's results, its info and its arrays."""
+        self.frames += 1
+        try:
+            return self._read(stores, size, cell, periodic)
+        except LimpetError as error:
+            raise StructureError(str(error), self.frames - 1) from None
+
+    def finish(self) -> None:
+        """Raise if a key that was named is in none of the frames."""
+        found = {quantity for layout in self._layouts.values() for quantity in layout}
+        for quantity, key in self._asked.items():
+            if key and key != "none" and quantity not in found:
+                raise LimpetError(f"no frame has the {quantity} key {key!r}; {self._list_keys()}")
+
+    def summary(self) -> list[str]:
+        """What was found so far, and what was chosen, as lines for the user."""
+        lines = []
+        for label, count in self.counts.items():
+            used = [source for source in self._used if _label_of(source.quantity) == label]
+            names = dict.fromkeys(_describe(source) for source in used)
+            if count:
+                lines.append(f"{label}: {', '.join(names)} in {count:,} of {self.frames:,} frames")
+            elif self._asked[label] == "none":
+                lines.append(f"{label}: ignored, as asked")
+            elif label == "energy":
+                lines.append(f"energy: none found; {self._list_keys()}")
+            else:
+                lines.append(f"{label}: none found")
+        if self._without_volume:
+            count = self._without_volume
+            lines.append(f"stress is ignored in {count:,} frames that have no periodic volume")
+        return lines + self._energy_choice()
+
+    def _read(
+        self, stores: tuple[Mapping[str, Any], ...], size: int, cell: Floats, periodic: bool
+    ) -> Labels:
+        layout = self._layout(stores)
+        sources = {
+            "energy": self._energy_sources(layout),
+            "forces": layout.get("forces", []),
+            "stress": layout.get("stress", []) + layout.get("virial", []),
+        }
+        if self._required and not layout:
+            keys = [key for store in stores for key in store]
+            raise LimpetError(
+                f"no energy, forces or stress found; {self._list_keys(keys)}. "
+                "Name them with --energy-key, --forces-key and --stress-key"
+            )
+        volume = _volume(cell) if periodic and sources["stress"] else 0.0
+        if sources["stress"] and not volume:  # whatever stands there is a placeholder
+            sources["stress"] = []
+            self._without_volume += 1
+
+        values: dict[str, Any] = {}
+        for label, candidates in sources.items():
+            for source in candidates:
+                value = _convert(source, stores[source.place][source.key], size, volume)
+                if values.setdefault(label, value) is not value:
+                    _check_agreement(label, candidates[0], values[label], source, value)
+        for label in values:
+            self.counts[label] += 1
+            for source in sources[label]:
+                self._used[source] += 1
+        return Labels(values.get("energy"), values.get("forces"), values.get("stress"))
+
+    def _layout(self, stores: tuple[Mapping[str, Any], ...]) -> dict[str, list[_Source]]:
+        """The candidates for each quantity. They depend on the keys alone, which seldom change."""
+        signature = tuple(map(tuple, stores))
+        if signature not in self._layouts:
+            keys = [(at, key) for at, store in enumerate(stores) for key in store]
+            keys = [(at, key) for at, key in keys if isinstance(key, str)]
+            self._present.update(dict.fromkeys(key for _, key in keys))
+            layout = {}
+            for quantity, pattern in _PATTERNS.items():
+                asked = self._asked[quantity]
+                if asked is None:
+                    # Among the arrays, and as ASE's `stresses`, these names mean per-atom shares.
+                    found = [
+                        (at, key)
+                        for at, key in keys
+                        if pattern.fullmatch(key)
+                        and (quantity == "forces" or (at != 2 and (at, key) != (0, "stresses")))
+                    ]
+                elif asked == "none":
+                    continue
+                else:
+                    found = [(at, key) for at, key in keys if key == asked]
+                    found = found or [(at, key) for at, key in keys if key.lower() == asked.lower()]
+                if found:
+                    layout[quantity] = [_Source(quantity, at, key) for at, key in found]
+            self._layouts[signature] = layout
+        return self._layouts[signature]
+
+    def _energy_sources(self, layout: dict[str, list[_Source]]) -> list[_Source]:
+        total, atomization = layout.get("energy", []), layout.get(ATOMIZATION, [])
+        if self._asked["energy"] or not (total or atomization):
+            return total
+        if self._atomization is False and not total:
+            key = atomization[0].key
+            raise LimpetError(
+                f"a total energy is needed, but there is only {key!r}; "
+                f"to use it anyway, give --energy-key {key}"
+            )
+        best = ATOMIZATION if atomization and self._atomization is not False else "energy"
+        self._kind = self._kind or best
+        if self._kind not in layout or (self._atomization and best != self._kind):
+            raise LimpetError(
+                f"this frame's energy is {layout[best][0].key!r}, but that of earlier frames is "
+                f"{self._kind!r}, which has another zero; choose one with --energy-key"
+            )
+        return layout[self._kind]
+
+    def _check_current(self, atoms: Atoms, stores: tuple[Mapping[str, Any], ...]) -> None:
+        """A calculator keeps its last results when it is shared, or when the atoms have moved."""
+        computed = getattr(atoms.calc, "atoms", None)
+        sources = (source for found in self._layout(stores).values() for source in found)
+        if computed is None or all(source.place for source in sources):
+            return
+        for ours, theirs in (
+            (atoms.numbers, computed.numbers),
+            (atoms.positions, computed.positions),
+            (atoms.cell.array, computed.cell.array),
+        ):
+            if ours.shape != theirs.shape or (np.abs(ours - theirs) > 1e-8).any():
+                raise StructureError(
+                    "its calculator's results belong to another structure: the atoms have "
+                    "changed since, or several structures share the calculator",
+                    self.frames - 1,
+                )
+
+    def _energy_choice(self) -> list[str]:
+        used = [source.key for source in self._used if _label_of(source.quantity) == "energy"]
+        if not used:
+            return []
+        total, atomization = (
+            [key for key in self._present if _PATTERNS[kind].fullmatch(key) and key not in used]
+            for kind in ("energy", ATOMIZATION)
+        )
+        lines = []
+        if total or atomization:
+            lines.append(f"using {used[0]!r} as the energy, not {(atomization + total)[0]!r}")
+        elif self._atomization and self.energy_kind != ATOMIZATION:
+            lines.append(
+                f"using {used[0]!r}, as there is no atomization_energy, which the model predicts: "
+                "their zeros may differ"
+            )
+        usual = _PATTERNS["energy"].fullmatch(used[0]) or self.energy_kind == ATOMIZATION
+        found = [x for x in ("forces", "stress") if self.counts[x] and self._asked[x] is None]
+        if total and found and not usual:
+            lines.append(
+                f"check that the level of theory of the {' and '.join(found)} is that of "
+                f"{used[0]!r}; if not, name other keys, or none"
+            )
+        return lines
+
+    def _list_keys(self, keys: list[str] | None = None) -> str:
+        keys = list(self._present) if keys is None else keys
+        names = [repr(key) for key in keys if key not in ("numbers", "positions")]
+        more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+        return f"the keys are {', '.join(names[:20])}{more}" if names else "there are no keys"
+
+
+def _resolve(keys: LabelKeys) -> dict[str, str | None]:
+    """For each quantity: None to search, "none" to ignore, or the key."""
+    energy, forces, stress, virial = (
+        "none" if key is not None and key.lower() == "none" else key
+        for key in (keys.energy, keys.forces, keys.stress, keys.virial)
+    )
+    if "" in (energy, forces, stress, virial):
+        raise LimpetError("a label's key is empty; to ignore the label, give the key none")
+    if stress is not None and virial is None:
+        virial = "none"
+    elif stress is None and virial not in (None, "none"):
+        stress = "none"
+    atomization = None if energy is None else "none"
+    return dict(zip(_PATTERNS, (energy, atomization, forces, stress, virial), strict=True))
+
+
+def _label_of(quantity: str) -> str:
+    return {ATOMIZATION: "energy", "virial": "stress"}.get(quantity, quantity)
+
+
+def _describe(source: _Source) -> str:
+    return repr(source.key) + (" (as -virial / volume)" if source.quantity == "virial" else "")
+
+
+def _volume(cell: Floats) -> float:
+    """Zero where the vectors span none. In plain Python, which is quicker for one small matrix."""
+    (a, b, c), (d, e, f), (g, h, i) = rows = cell.tolist()
+    volume = abs(a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g))
+    return volume if volume > 1e-12 * math.prod(math.hypot(*row) for row in rows) else 0.0
+
+
+def _convert(source: _Source, raw: Any, size: int, volume: float) -> Any:
+    """A label in its standard form."""
+    try:
+        value = np.array(raw)
+    except ValueError:  # ragged lists
+        value = np.array(None)
+    if value.dtype.kind not in "fiu":
+        raise LimpetError(f"{source.key!r} is not numeric: {str(raw)[:60]!r}")
+    value = value.astype(np.float64, copy=False)
+    if not math.isfinite(value.sum()):
+        raise LimpetError(f"{source.key!r} is NaN or infinite; leave out a label that is unknown")
+
+    if source.quantity == "forces":
+        if value.shape in ((size, 3), (size * 3,)):
+            return value.reshape(size, 3)
+        expected = f"3 numbers for each of {size} atoms"
+    elif source.quantity in ("stress", "virial"):
+        if value.size in (6, 9) and (value.ndim == 1 or value.shape in ((3, 3), (1, value.size))):
+            matrix = value.ravel()[_VOIGT] if value.size == 6 else value.reshape(3, 3)
+            return (matrix + matrix.T) * (0.5 if source.quantity == "stress" else -0.5 / volume)
+        expected = "6, 9 or 3×3 numbers"
+    elif value.size == 1:
+        return value.item()
+    else:
+        expected = "one number"
+    raise LimpetError(f"{source.key!r} should be {expected}, but has the shape {value.shape}")
+
+
+def _check_agreement(label: str, first: _Source, a: Any, second: _Source, b: Any) -> None:
+    absolute, relative = _ROUNDING[label]
+    difference = np.abs(a - b).max()
+    if difference <= absolute + relative * np.abs(a).max():
+        return
+    if first.key == second.key:
+        places = f"the {_PLACES[first.place]} and the {_PLACES[second.place]}"
+        raise LimpetError(f"{first.key!r} differs between {places}; remove one of the two")
+    unit = {"energy": "eV", "forces": "eV/Å", "stress": "eV/Å³"}[label]
+    message = f"{first.key!r} and {second.key!r} disagree by {difference:.3g} {unit}"
+    if label == "stress" and b.any():
+        ratio = float((a * b).sum() / (b * b).sum())
+        if np.abs(a - ratio * b).max() < 0.02 * np.abs(a).max():
+            cause = explain_ratio(ratio, 1.02)
+            message += f": {first.key!r} seems to {cause}" if cause else ""
+    if first.quantity != second.quantity:
+        message += " (the stress should be -virial / volume)"
+    options = dict.fromkeys(
+        f"--{x.quantity if x.quantity == 'virial' else label}-key" for x in (first, second)
+    )
+    raise LimpetError(f"{message}; choose one with {' or '.join(options)}")
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Magnetic moments in μB. None is unknown, which is not zero."""
+
+    initial: Floats | None  # (atoms,) or (atoms, 3): the guess that a calculation starts from
+    sites: Floats | None  # (atoms,) or (atoms, 3): its result
+    total: Floats | None  # () or (3,): of the whole cell, so not the sum over the sites
+
+
+def find_moments(atoms: Atoms) -> Moments:
+    """Each kind of moment from its own key. ASE's getters would fill in zeros."""
+    results = getattr(atoms.calc, "results", None) or {}
+    values = (
+        atoms.arrays.get("initial_magmoms"),
+        results.get("magmoms", atoms.arrays.get("magmoms")),
+        results.get("magmom", atoms.info.get("magmom")),
+    )
+    return Moments(*(None if x is None else np.array(x, dtype=np.float64) for x in values))
