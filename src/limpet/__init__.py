@@ -7,8 +7,10 @@ from limpet.errors import LimpetError, ModelError, StructureError
 
 if TYPE_CHECKING:
     from limpet.calculator import Calculator
+    from limpet.evaluation.scoring import evaluate
     from limpet.potential import Potential, load
     from limpet.prediction import Prediction
+    from limpet.protocols.mad import benchmark
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,6 +20,8 @@ __all__ = [
     "Potential",
     "Prediction",
     "StructureError",
+    "benchmark",
+    "evaluate",
     "load",
 ]
 
@@ -26,6 +30,8 @@ _MODULES = {
     "Calculator": "calculator",
     "Potential": "potential",
     "Prediction": "prediction",
+    "benchmark": "protocols.mad",
+    "evaluate": "evaluation.scoring",
     "load": "potential",
 }
 

@@ -51,3 +51,31 @@ Report = Annotated[
     Path | None,
     typer.Option("--report", metavar="FILE.html", help="Write a self-contained HTML report."),
 ]
+
+Calculator = Annotated[
+    str | None,
+    typer.Option(
+        "--calculator",
+        metavar="MODULE:CALLABLE",
+        help="Score the ASE calculator that this returns, as in ase.calculators.emt:EMT.",
+    ),
+]
+Predictions = Annotated[
+    str | None,
+    typer.Option(
+        "--predictions",
+        metavar="PREFIX",
+        help="Score the file's own PREFIXenergy, PREFIXforces and PREFIXstress.",
+    ),
+]
+DataTheory = Annotated[
+    str | None, typer.Option("--theory", metavar="NAME", help="The labels' level of theory.")
+]
+SkipUnknown = Annotated[
+    bool,
+    typer.Option("--skip-unknown", help="Skip and count frames with elements the model lacks."),
+]
+Elements = Annotated[
+    str | None,
+    typer.Option("--elements", metavar="H,C,O", help="Skip and count frames with other elements."),
+]

@@ -19,6 +19,9 @@ h1 { font-size: 1.6rem; line-height: 1.25 }
 h2 { font-size: 1.2rem; margin-top: 2.2rem; padding-bottom: .2rem;
      border-bottom: 1px solid #d5dae1 }
 h3 { font-size: 1rem; margin: 1.4rem 0 .4rem }
+dl { display: grid; grid-template-columns: max-content minmax(0, 1fr); gap: .1rem 1rem }
+dt { color: #5a6472 }
+dd { margin: 0 }
 img { max-width: 100%; height: auto }
 .table { overflow-x: auto; margin: .8rem 0 }
 table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums }
@@ -51,6 +54,12 @@ def heading(text: str, level: int = 2) -> str:
 
 def paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>"
+
+
+def definitions(pairs: Iterable[tuple[str, str]]) -> str:
+    """Names beside their texts."""
+    items = "".join(f"<dt>{escape(name)}</dt><dd>{escape(text)}</dd>" for name, text in pairs)
+    return f"<dl>{items}</dl>"
 
 
 def warning(text: str) -> str:

@@ -1,0 +1,63 @@
+"""`limpet benchmark`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from limpet.cli import options
+from limpet.cli.evaluate import check_paths, load_source, show
+from limpet.cli.options import Precision
+from limpet.cli.progress import progress_bar
+
+
+class Name(StrEnum):
+    mad = "mad"
+    madbench = "madbench"
+
+
+def benchmark(
+    name: Annotated[Name, typer.Argument(help="The MAD-1.5 test set, or MADBench.")],
+    path: Annotated[Path, typer.Argument(help="Your copy of the data: its file, or its folder.")],
+    model: options.OptionalModel = None,
+    calculator: options.Calculator = None,
+    predictions: options.Predictions = None,
+    json: options.Json = None,
+    report: options.Report = None,
+    skip_unknown: options.SkipUnknown = False,
+    elements: options.Elements = None,
+    theory: options.DataTheory = None,
+    energy_key: options.EnergyKey = None,
+    forces_key: options.ForcesKey = None,
+    stress_key: options.StressKey = None,
+    virial_key: options.VirialKey = None,
+    head: options.Head = None,
+    direct: options.Direct = False,
+    device: options.Device = None,
+    dtype: options.Dtype = Precision.float32,
+) -> None:
+    """Print Table 4 (mad) or Table 5 (madbench) of the MAD-1.5 paper for a model.
+
+    The paper's figures stand beside the model's if the data and level of theory are the paper's.
+    """
+    from limpet.io.labels import LabelKeys
+    from limpet.io.structures import count_structures
+    from limpet.protocols import mad
+
+    file = mad.find_data(name.value, path)
+    check_paths(file, model, json, report)
+    source = load_source(model, calculator, predictions, head, direct, device, dtype)
+    with progress_bar("structures", lambda: count_structures(file)) as progress:
+        result = mad.benchmark(
+            name.value,
+            file,
+            source,
+            predictions=predictions,
+            keys=LabelKeys(energy_key, forces_key, stress_key, virial_key),
+            theory=theory,
+            skip_unknown=skip_unknown,
+            elements=elements,
+            progress=progress,
+        )
+    show(result, json, report)

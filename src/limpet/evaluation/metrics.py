@@ -1,0 +1,99 @@
+"""Running error statistics, in the units that papers use: meV/atom, meV/Å and meV/Å³."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+UNITS = {"energy": "meV/atom", "force": "meV/Å", "stress": "meV/Å³"}
+GAUSSIAN_COVERAGE = {n: math.erf(n / math.sqrt(2)) for n in (1, 2, 3)}
+MEV = 1000.0  # per eV
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One frame's labels beside its predictions."""
+
+    atoms: int
+    # (label, prediction) for the keys of UNITS that have both: the energy per atom (1,), force
+    # components (3 * atoms,) and Voigt stress (6,), in eV and Å.
+    pairs: dict[str, tuple[Floats, Floats]]
+    sigma: float | None = None  # the predicted standard deviation of the energy, in eV/atom
+
+    @cached_property
+    def errors(self) -> dict[str, Floats]:
+        """Absolute, in UNITS."""
+        return {name: MEV * np.abs(guess - label) for name, (label, guess) in self.pairs.items()}
+
+
+@dataclass
+class Errors:
+    """The errors of one quantity. Every number counts once, so large frames weigh more."""
+
+    frames: int = 0
+    count: int = 0
+    absolute: float = 0.0
+    squared: float = 0.0
+
+    def add(self, errors: Floats) -> None:
+        self.frames += 1
+        self.count += errors.size
+        self.absolute += float(errors.sum())
+        self.squared += float(errors @ errors)
+
+    @property
+    def mae(self) -> float | None:
+        return self.absolute / self.count if self.count else None
+
+    @property
+    def rmse(self) -> float | None:
+        return math.sqrt(self.squared / self.count) if self.count else None
+
+
+@dataclass
+class Metrics:
+    """The errors of a set of frames."""
+
+    frames: int = 0
+    atoms: int = 0
+    energy: Errors = field(default_factory=Errors)
+    force: Errors = field(default_factory=Errors)
+    stress: Errors = field(default_factory=Errors)
+    uncertain_frames: int = 0  # those with both an energy error and a sigma
+    _within: dict[int, int] = field(default_factory=lambda: dict.fromkeys(GAUSSIAN_COVERAGE, 0))
+
+    def __getitem__(self, quantity: str) -> Errors:
+        return {"energy": self.energy, "force": self.force, "stress": self.stress}[quantity]
+
+    def add(self, comparison: Comparison) -> None:
+        self.frames += 1
+        self.atoms += comparison.atoms
+        errors = comparison.errors
+        for quantity, values in errors.items():
+            self[quantity].add(values)
+        if comparison.sigma is not None and "energy" in errors:
+            self.uncertain_frames += 1
+            for n in self._within:
+                self._within[n] += bool(errors["energy"][0] <= n * MEV * comparison.sigma)
+
+    @property
+    def within_sigma(self) -> dict[int, float] | None:
+        """The share of energy errors that are at most 1, 2 and 3 times their uncertainty."""
+        if not self.uncertain_frames:
+            return None
+        return {n: count / self.uncertain_frames for n, count in self._within.items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Flat JSON values, with None for what could not be measured."""
+        values: dict[str, Any] = {}
+        for name in UNITS:
+            values |= {f"{name}_mae": self[name].mae, f"{name}_rmse": self[name].rmse}
+        for n in GAUSSIAN_COVERAGE:
+            values[f"within_{n}_sigma"] = (self.within_sigma or {}).get(n)
+        values |= {"frames": self.frames, "atoms": self.atoms}
+        return values | {f"{name}_frames": self[name].frames for name in UNITS}

@@ -1,0 +1,33 @@
+"""Numbers and tables as plain text."""
+
+from collections.abc import Sequence
+
+
+def number(value: float | None, signed: bool = False) -> str:
+    """Two decimals, as in the MAD paper's tables; more where that would hide the value."""
+    if value is None:
+        return "-"
+    size, sign = abs(value), "+" if signed else ""
+    style = ".2g" if 0 < size < 0.1 else ".2f" if size < 1e4 else ".0f" if size < 1e7 else ".2e"
+    return f"{value:{sign}{style}}"
+
+
+def count(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """Names come from files, so a terminal must not obey their control characters."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """The first column to the left and the others to the right. Headings may have several lines."""
+    titles = [title.split("\n") for title in header]
+    depth = max(map(len, titles))
+    top = zip(*([""] * (depth - len(lines)) + lines for lines in titles), strict=True)
+    cells = [[printable(cell) for cell in row] for row in (*top, *rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return [
+        "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in cells
+    ]

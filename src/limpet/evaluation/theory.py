@@ -1,0 +1,60 @@
+"""What is known of a data set's level of theory, and whether a model's differs."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ase import Atoms
+
+INFO_KEYS = ("theory", "level_of_theory", "functional", "xc")
+
+_WORDS = {
+    "r2scan": "r2SCAN",
+    "pbesol": "PBEsol",
+    "pbe": "PBE",
+    "pbe0": "PBE0",
+    "hse06": "HSE06",
+    "b3lyp": "B3LYP",
+    # MADBench's two published files.
+    "mad.settings": "PBEsol",
+    "mptrj.settings": "PBE (Materials Project settings)",
+}
+
+
+class Theory(NamedTuple):
+    name: str
+    evidence: str  # such as "from the file's name"
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.evidence})"
+
+
+def find_theory(atoms: Atoms, label_keys: Iterable[str | None], file_name: str) -> Theory | None:
+    """From the most specific evidence: a label's name, a key of the frame, or the file's name."""
+    for key in label_keys:
+        if key and (name := _named_in(key)):
+            return Theory(name, f"from the label {key}")
+    for key in INFO_KEYS:
+        if isinstance(value := atoms.info.get(key), str) and value:
+            return Theory(value, f"from the key {key}")
+    name = _named_in(file_name)
+    return Theory(name, "from the file's name") if name else None
+
+
+def same_functional(first: str, second: str) -> bool:
+    """Spelling, and settings given in brackets, make no difference."""
+    return _functional(first) == _functional(second)
+
+
+def _functional(theory: str) -> str:
+    text = theory.lower().partition(" (")[0].replace("²", "2").replace("ω", "w")
+    return re.sub(r"[^a-z0-9]", "", text)
+
+
+def _named_in(text: str) -> str | None:
+    found = {
+        name
+        for word, name in _WORDS.items()
+        if re.search(rf"(?<![a-z0-9]){word}(?![a-z0-9])", text.lower())
+    }
+    return found.pop() if len(found) == 1 else None
