@@ -22,6 +22,7 @@ from limpet.errors import LimpetError, StructureError
 from limpet.io import cache
 from limpet.io.atomic import atomic_path
 from limpet.io.columns import Contents, join_columns, map_columns, view_columns
+from limpet.io.frame import Frame
 from limpet.io.labels import Floats, LabelFinder, LabelKeys, Labels
 from limpet.io.resumable import file_stamp
 from limpet.io.structures import frame_error, read_structures, structure_format
@@ -159,7 +160,7 @@ def _parse(
 
 
 def _write(
-    structures: Iterable[Atoms],
+    structures: Iterable[Atoms | Frame],
     finder: LabelFinder,
     file: IO[bytes],
     scratch: Path | None,
@@ -191,14 +192,14 @@ def _write(
 
 
 def _chunks(
-    structures: Iterable[Atoms], finder: LabelFinder
-) -> Iterator[list[tuple[Atoms, Labels]]]:
+    structures: Iterable[Atoms | Frame], finder: LabelFinder
+) -> Iterator[list[tuple[Frame, Labels]]]:
     chunk, size = [], 0
-    for atoms in structures:
-        if not len(atoms):
+    for frame in map(Frame.of, structures):
+        if not len(frame.numbers):
             raise StructureError("there are no atoms", finder.frames)
-        chunk.append((atoms, finder(atoms)))
-        size += len(atoms)
+        chunk.append((frame, finder(frame)))
+        size += len(frame.numbers)
         if size >= _CHUNK_ATOMS:
             yield chunk
             chunk, size = [], 0
@@ -206,31 +207,26 @@ def _chunks(
         yield chunk
 
 
-def _arrays(chunk: list[tuple[Atoms, Labels]], first: int) -> dict[str, np.ndarray]:
+def _arrays(chunk: list[tuple[Frame, Labels]], first: int) -> dict[str, np.ndarray]:
     """The rows of frames `first` onwards. "starts" holds the ends, counted within the chunk."""
+    frames, labels = zip(*chunk, strict=True)
+    forces = [np.full_like(f.positions, np.nan) if x.forces is None else x.forces for f, x in chunk]
     arrays = {
-        "starts": np.cumsum([len(atoms) for atoms, _ in chunk]),
-        "numbers": np.concatenate([atoms.numbers for atoms, _ in chunk]),
-        "positions": np.concatenate([atoms.positions for atoms, _ in chunk]),
-        "forces": np.concatenate(
-            [
-                np.full((len(atoms), 3), np.nan) if x.forces is None else x.forces
-                for atoms, x in chunk
-            ]
-        ),
-        "cells": np.array([atoms.cell.array for atoms, _ in chunk]),
-        "energies": np.array([np.nan if x.energy is None else x.energy for _, x in chunk]),
-        "stresses": np.array([_NO_STRESS if x.stress is None else x.stress for _, x in chunk]),
-        "states": np.array(
-            [[_number(atoms.info.get(k)) for k in STATE_KEYS] for atoms, _ in chunk]
-        ),
-        "pbc": np.array([atoms.pbc for atoms, _ in chunk]),
+        "starts": np.cumsum([len(frame.numbers) for frame in frames]),
+        "numbers": np.concatenate([frame.numbers for frame in frames]),
+        "positions": np.concatenate([frame.positions for frame in frames]),
+        "forces": np.concatenate(forces),
+        "cells": np.array([frame.cell for frame in frames]),
+        "energies": np.array([np.nan if x.energy is None else x.energy for x in labels]),
+        "stresses": np.array([_NO_STRESS if x.stress is None else x.stress for x in labels]),
+        "states": np.array([[_number(f.info.get(key)) for key in STATE_KEYS] for f in frames]),
+        "pbc": np.array([frame.pbc for frame in frames]),
     }
     if not (np.isfinite(arrays["positions"]).all() and np.isfinite(arrays["cells"]).all()):
-        for index, (atoms, _) in enumerate(chunk, first):
-            if wrong := np.flatnonzero(~np.isfinite(atoms.positions).all(axis=1)).tolist():
+        for index, frame in enumerate(frames, first):
+            if wrong := np.flatnonzero(~np.isfinite(frame.positions).all(axis=1)).tolist():
                 raise StructureError(f"the position of atom {wrong[0]} is NaN or infinite", index)
-            if not np.isfinite(atoms.cell.array).all():
+            if not np.isfinite(frame.cell).all():
                 raise StructureError("the cell holds NaN or infinity", index)
     return arrays
 

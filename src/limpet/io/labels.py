@@ -12,6 +12,7 @@ from ase import Atoms
 from numpy.typing import NDArray
 
 from limpet.errors import LimpetError, StructureError
+from limpet.io.frame import Frame
 from limpet.io.stress import explain_ratio, stress_disagreement
 
 __all__ = ["LabelFinder", "LabelKeys", "Labels", "Moments", "find_moments", "stress_disagreement"]
@@ -97,24 +98,10 @@ class LabelFinder:
             return ATOMIZATION if re.search("atomi[sz]ation", named, re.IGNORECASE) else "energy"
         return self._kind or "energy"
 
-    def __call__(self, atoms: Atoms) -> Labels:
-        results = getattr(atoms.calc, "results", None) or {}
-        stores = (results, atoms.info, atoms.arrays)
-        try:
-            labels = self.read(stores, len(atoms), atoms.cell.array, bool(atoms.pbc.any()))
-        except StructureError:
-            self._check_current(atoms, stores)  # the better explanation, if it applies
-            raise
-        self._check_current(atoms, stores)
-        return labels
-
-    def read(
-        self, stores: tuple[Mapping[str, Any], ...], size: int, cell: Floats, periodic: bool
-    ) -> Labels:
-        """The labels of the next frame, from its calculator's results, its info and its arrays."""
+    def __call__(self, atoms: Atoms | Frame) -> Labels:
         self.frames += 1
         try:
-            return self._read(stores, size, cell, periodic)
+            return self._read(Frame.of(atoms))
         except LimpetError as error:
             raise StructureError(str(error), self.frames - 1) from None
 
@@ -144,10 +131,11 @@ class LabelFinder:
             lines.append(f"stress is ignored in {count:,} frames that have no periodic volume")
         return lines + self._energy_choice()
 
-    def _read(
-        self, stores: tuple[Mapping[str, Any], ...], size: int, cell: Floats, periodic: bool
-    ) -> Labels:
+    def _read(self, frame: Frame) -> Labels:
+        stores = (frame.results, frame.info, frame.arrays)
         layout = self._layout(stores)
+        if frame.atoms is not None and any(not x.place for found in layout.values() for x in found):
+            _check_current(frame.atoms)
         sources = {
             "energy": self._energy_sources(layout),
             "forces": layout.get("forces", []),
@@ -159,7 +147,7 @@ class LabelFinder:
                 f"no energy, forces or stress found; {self._list_keys(keys)}. "
                 "Name them with --energy-key, --forces-key and --stress-key"
             )
-        volume = _volume(cell) if periodic and sources["stress"] else 0.0
+        volume = _volume(frame.cell) if sources["stress"] and any(frame.pbc) else 0.0
         if sources["stress"] and not volume:  # whatever stands there is a placeholder
             sources["stress"] = []
             self._without_volume += 1
@@ -167,7 +155,9 @@ class LabelFinder:
         values: dict[str, Any] = {}
         for label, candidates in sources.items():
             for source in candidates:
-                value = _convert(source, stores[source.place][source.key], size, volume)
+                value = _convert(
+                    source, stores[source.place][source.key], len(frame.numbers), volume
+                )
                 if values.setdefault(label, value) is not value:
                     _check_agreement(label, candidates[0], values[label], source, value)
         for label in values:
@@ -223,24 +213,6 @@ class LabelFinder:
             )
         return layout[self._kind]
 
-    def _check_current(self, atoms: Atoms, stores: tuple[Mapping[str, Any], ...]) -> None:
-        """A calculator keeps its last results when it is shared, or when the atoms have moved."""
-        computed = getattr(atoms.calc, "atoms", None)
-        sources = (source for found in self._layout(stores).values() for source in found)
-        if computed is None or all(source.place for source in sources):
-            return
-        for ours, theirs in (
-            (atoms.numbers, computed.numbers),
-            (atoms.positions, computed.positions),
-            (atoms.cell.array, computed.cell.array),
-        ):
-            if ours.shape != theirs.shape or (np.abs(ours - theirs) > 1e-8).any():
-                raise StructureError(
-                    "its calculator's results belong to another structure: the atoms have "
-                    "changed since, or several structures share the calculator",
-                    self.frames - 1,
-                )
-
     def _energy_choice(self) -> list[str]:
         used = [source.key for source in self._used if _label_of(source.quantity) == "energy"]
         if not used:
@@ -287,6 +259,23 @@ def _resolve(keys: LabelKeys) -> dict[str, str | None]:
         stress = "none"
     atomization = None if energy is None else "none"
     return dict(zip(_PATTERNS, (energy, atomization, forces, stress, virial), strict=True))
+
+
+def _check_current(atoms: Atoms) -> None:
+    """A calculator keeps its last results when it is shared, or when the atoms have moved."""
+    computed = getattr(atoms.calc, "atoms", None)
+    if computed is None:
+        return
+    for ours, theirs in (
+        (atoms.numbers, computed.numbers),
+        (atoms.positions, computed.positions),
+        (atoms.cell.array, computed.cell.array),
+    ):
+        if ours.shape != theirs.shape or (np.abs(ours - theirs) > 1e-8).any():
+            raise LimpetError(
+                "its calculator's results belong to another structure: the atoms have changed "
+                "since, or several structures share the calculator"
+            )
 
 
 def _label_of(quantity: str) -> str:
@@ -364,12 +353,12 @@ class Moments:
     total: Floats | None  # () or (3,): of the whole cell, so not the sum over the sites
 
 
-def find_moments(atoms: Atoms) -> Moments:
+def find_moments(atoms: Atoms | Frame) -> Moments:
     """Each kind of moment from its own key. ASE's getters would fill in zeros."""
-    results = getattr(atoms.calc, "results", None) or {}
+    frame = Frame.of(atoms)
     values = (
-        atoms.arrays.get("initial_magmoms"),
-        results.get("magmoms", atoms.arrays.get("magmoms")),
-        results.get("magmom", atoms.info.get("magmom")),
+        frame.arrays.get("initial_magmoms"),
+        frame.results.get("magmoms", frame.arrays.get("magmoms")),
+        frame.results.get("magmom", frame.info.get("magmom")),
     )
     return Moments(*(None if x is None else np.array(x, dtype=np.float64) for x in values))
