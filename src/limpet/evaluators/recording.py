@@ -4,16 +4,17 @@ What a stage hands on has a shared array. On the way back each block overwrites 
 that array with their gradient, so large systems need no second copy.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
+from limpet.kernels.fused.constants import Constants
 from limpet.kernels.fused.program import Call, Rows, Shared, Value
-from limpet.kernels.fused.tape import Tape
+from limpet.kernels.fused.tape import Tape, Use
 from limpet.network.pet import PET, REVERSE
 
 GEOMETRY, WEIGHTS = Shared("geometry", Rows.EDGES, 4), Shared("weights", Rows.EDGES, 1)
 GEOMETRY_G, WEIGHTS_G = Shared("geometry_g", Rows.EDGES, 4), Shared("weights_g", Rows.EDGES, 1)
 REVERSES = Shared("reverses", Rows.EDGES)
-SEEDS = "seeds"  # (elements, features)
 
 
 @dataclass(frozen=True)
@@ -22,25 +23,41 @@ class Stage:
     outputs: list[Call]  # they store the results of `forward`
     backward: list[Call]
     handed: list[Shared]
+    uses: list[Use]
 
 
 def features_name(target: str) -> str:
     return f"features of {target}"
 
 
-def record(network: PET, backward: bool) -> list[Stage]:
+def seeds_name(target: str) -> str:
+    return f"seeds of {target}"
+
+
+def record(
+    network: PET, constants: Constants, seeded: Collection[str], seed_rows: Shared | None
+) -> list[Stage]:
+    """The way back starts from the seeds of the `seeded` targets: an atom's own row, or the row
+    that `seed_rows` names.
+    """
     stages = []
     received: dict[str, tuple[Shared, int]] = {}
     for number in range(network.num_stages):
-        stage, received = _record_stage(network, number, received, backward)
+        stage, received = _record_stage(
+            network, number, Tape(constants), received, seeded, seed_rows
+        )
         stages.append(stage)
     return stages
 
 
 def _record_stage(
-    network: PET, number: int, received: dict[str, tuple[Shared, int]], backward: bool
+    network: PET,
+    number: int,
+    tape: Tape,
+    received: dict[str, tuple[Shared, int]],
+    seeded: Collection[str],
+    seed_rows: Shared | None,
 ) -> tuple[Stage, dict[str, tuple[Shared, int]]]:
-    tape = Tape()
     geometry, weights = tape.load(GEOMETRY, Rows.EDGES, 4), tape.load(WEIGHTS, Rows.EDGES, 1)
     inputs = {
         name: tape.load(array, Rows(array.rows or 0), width)
@@ -63,19 +80,19 @@ def _record_stage(
         tape.store(x, Shared(features_name(target), Rows.ATOMS, network.num_features, column))
     outputs = tape.take_calls()
 
-    if backward:
+    if seeded:
         for x, array, order in ends:
             tape.send_gradient(x, tape.load(array, x.rows, x.width, order))
         for (target, column), x in features.items():
-            if target == network.targets[0]:
-                seeds = Shared(SEEDS, None, network.num_features, column)
-                elements = Shared("element", Rows.ATOMS)
-                tape.send_gradient(x, tape.load(seeds, Rows.ATOMS, x.width, elements))
+            if target in seeded:
+                rows = None if seed_rows else Rows.ATOMS
+                seeds = Shared(seeds_name(target), rows, network.num_features, column)
+                tape.send_gradient(x, tape.load(seeds, Rows.ATOMS, x.width, seed_rows))
         gradients = tape.record_backward()
         for name, x in inputs.items():
             tape.store(gradients[x], received[name][0])
         for x, array in ((geometry, GEOMETRY_G), (weights, WEIGHTS_G)):
             if x in gradients:
                 tape.store(gradients[x], array, accumulate=True)
-    stage = Stage(forward, outputs, tape.take_calls(), list(arrays.values()))
+    stage = Stage(forward, outputs, tape.take_calls(), list(arrays.values()), tape.uses)
     return stage, {name: (arrays[name], x.width) for name, x in handed.items()}

@@ -12,9 +12,10 @@ from limpet.kernels.fused.vector import (
     advance,
     exp,
     floats,
+    if_below,
     integers,
     load,
-    maximum,
+    load_one,
     splat,
     store,
     sum_lanes,
@@ -88,15 +89,18 @@ def _mix(table: Any, transposed: bool, y: Tokens, count: int, width: int, out: T
 @helper
 def _softmax(table: Any, weight: Any, count: int) -> None:
     """Turn logits into shares. Multiplying by a key's weight adds its logarithm to the logit."""
+    smallest = splat(SMALLEST_KEY_WEIGHT)
     for i in range(count):
         row = advance(table, i * count * LANES)
         largest = load(row, 0)
         for j in range(1, count):
-            largest = maximum(largest, load(row, j * LANES))
+            logit = load(row, j * LANES)
+            largest = if_below(largest, logit, logit, largest)
         total = exp(load(row, 0) - largest)
         store(row, 0, total)
         for j in range(1, count):
-            key_weight = maximum(splat(weight[(j - 1) * LANES]), splat(SMALLEST_KEY_WEIGHT))
+            key_weight = load_one(weight, (j - 1) * LANES)
+            key_weight = if_below(key_weight, smallest, smallest, key_weight)
             share = exp(load(row, j * LANES) - largest) * key_weight
             store(row, j * LANES, share)
             total += share
@@ -118,15 +122,15 @@ def _softmax_vjp(shares: Any, table: Any, count: int) -> None:
 
 @Kernel
 def attend(a: Arguments) -> None:
-    atoms, starts, full, width, heads, shares = a[0], integers(a[1]), a[2], a[3], a[4], floats(a[5])
-    centers, edges, weight = floats(a[6]), floats(a[7]), floats(a[8])
+    atoms, starts, full, width, heads, shares = a[0], integers(a[1]), a[2], a[3], a[4], floats(a, 5)
+    centers, edges, weight = floats(a, 6), floats(a, 7), floats(a, 8)
     for atom in range(atoms):
         edge, count = starts[atom] - starts[0], starts[atom + 1] - starts[atom] + 1
         for group in range(0, full, width):
             query = _tokens(centers, edges, 3 * full, atom, edge, group)
             key = _tokens(centers, edges, 3 * full, atom, edge, full + group)
             value = _tokens(centers, edges, 3 * full, atom, edge, 2 * full + group)
-            out = _tokens(floats(a[9]), floats(a[10]), full, atom, edge, group)
+            out = _tokens(floats(a, 9), floats(a, 10), full, atom, edge, group)
             _dots(query, key, count, width, heads, shares)
             _softmax(shares, advance(weight, edge * LANES), count)
             _mix(shares, False, value, count, width, out)
@@ -134,17 +138,17 @@ def attend(a: Arguments) -> None:
 
 @Kernel
 def attend_vjp(a: Arguments) -> None:
-    atoms, starts, full, width, heads, shares = a[0], integers(a[1]), a[2], a[3], a[4], floats(a[5])
-    centers, edges, centers_g, edges_g = floats(a[6]), floats(a[7]), floats(a[11]), floats(a[12])
+    atoms, starts, full, width, heads, shares = a[0], integers(a[1]), a[2], a[3], a[4], floats(a, 5)
+    centers, edges, centers_g, edges_g = floats(a, 6), floats(a, 7), floats(a, 11), floats(a, 12)
     for atom in range(atoms):
         edge, count = starts[atom] - starts[0], starts[atom + 1] - starts[atom] + 1
-        weight, weight_g = advance(floats(a[8]), edge * LANES), advance(floats(a[13]), edge * LANES)
+        weight, weight_g = advance(floats(a, 8), edge * LANES), advance(floats(a, 13), edge * LANES)
         logits_g = advance(shares, count * count * LANES)
         for group in range(0, full, width):
             query = _tokens(centers, edges, 3 * full, atom, edge, group)
             key = _tokens(centers, edges, 3 * full, atom, edge, full + group)
             value = _tokens(centers, edges, 3 * full, atom, edge, 2 * full + group)
-            g = _tokens(floats(a[9]), floats(a[10]), full, atom, edge, group)
+            g = _tokens(floats(a, 9), floats(a, 10), full, atom, edge, group)
             _dots(query, key, count, width, heads, shares)
             _softmax(shares, weight, count)
             _dots(g, value, count, width, heads, logits_g)
@@ -156,9 +160,10 @@ def attend_vjp(a: Arguments) -> None:
             for j in range(1, count):
                 at = (j - 1) * LANES
                 total = splat(0.0)
-                if weight[at] >= SMALLEST_KEY_WEIGHT:
-                    for i in range(count):
-                        total += load(logits_g, (i * count + j) * LANES)
-                    # Every head stands in LANES / heads lanes.
-                    total = sum_lanes(total, 1) * (heads / LANES) / weight[at]
+                for i in range(count):
+                    total += load(logits_g, (i * count + j) * LANES)
+                key_weight = load_one(weight, at)
+                # Every head stands in LANES / heads lanes.
+                total = sum_lanes(total, 1) * (heads / LANES) / key_weight
+                total = if_below(key_weight, splat(SMALLEST_KEY_WEIGHT), splat(0.0), total)
                 store(weight_g, at, total + load(weight_g, at) if group else total)

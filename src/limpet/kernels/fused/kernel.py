@@ -11,11 +11,11 @@ from typing import Any
 import numba
 from numba import types
 
+from limpet.kernels.fused.vector_types import DualArguments
 from limpet.kernels.jit import cached
 from limpet.kernels.ops import LANES
 
 Arguments = Any  # a pointer to int64, which has no Python type
-_SIGNATURE = types.void(types.CPointer(types.int64))
 
 
 def padded(width: int) -> int:
@@ -25,13 +25,19 @@ def padded(width: int) -> int:
 class Kernel:
     """A decorator. The function is compiled, or read from the cache, when first needed."""
 
-    def __init__(self, function: Callable[[Arguments], None]) -> None:
+    def __init__(self, function: Callable[[Arguments], None], dual: bool = False) -> None:
         self._function = function
+        self._signature = types.void(DualArguments() if dual else types.CPointer(types.int64))
         self.name = function.__name__
 
     @cached_property
     def _compiled(self) -> Any:
-        return cached(partial(numba.cfunc, _SIGNATURE), self._function)
+        return cached(partial(numba.cfunc, self._signature), self._function)
+
+    @cached_property
+    def dual(self) -> "Kernel":
+        """The same kernel on values with tangents."""
+        return Kernel(self._function, dual=True)
 
     @property
     def address(self) -> int:

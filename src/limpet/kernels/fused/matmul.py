@@ -12,7 +12,6 @@ from numba.core.codegen import get_host_cpu_features
 from numpy.typing import NDArray
 
 from limpet.kernels.fused.kernel import Arguments, Kernel, padded
-from limpet.kernels.fused.memory import aligned_empty
 from limpet.kernels.fused.vector import advance, floats, loader, prefetch, store
 from limpet.kernels.jit import helper
 from limpet.kernels.ops import LANES
@@ -22,16 +21,19 @@ _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.C
 PANEL = 4 * LANES if "+avx512f" in _FEATURES else LANES
 _TILE_ROWS = 6
 # A pass takes so many rows and inputs that they stay in the second-level cache.
-_PASS_ROWS, _PASS_INPUTS = 144, 512
+_PASS_ROWS, _PASS_INPUTS, _OUTER_ROWS = 144, 512, 128
 
 
-def pack(matrix: NDArray[np.float32]) -> NDArray[np.float32]:
+def packed_size(inputs: int, outputs: int) -> int:
+    return inputs * padded(outputs)
+
+
+def pack(matrix: NDArray[np.float32], packed: NDArray[np.float32]) -> None:
     """Lay out an (inputs, outputs) matrix in the order in which `multiply` reads it."""
     inputs, outputs = matrix.shape
     if outputs != padded(outputs):
         matrix = np.pad(matrix, ((0, 0), (0, padded(outputs) - outputs)))
-    packed = aligned_empty(matrix.size)
-    wide = matrix.shape[1] // PANEL * PANEL
+    wide = padded(outputs) // PANEL * PANEL
     done = 0
     for first in range(0, inputs, _PASS_INPUTS):
         rows = matrix[first : first + _PASS_INPUTS]
@@ -39,7 +41,6 @@ def pack(matrix: NDArray[np.float32]) -> NDArray[np.float32]:
             panels = part.reshape(len(rows), part.shape[1] // panel, panel).swapaxes(0, 1)
             packed[done : done + part.size].reshape(panels.shape)[...] = panels
             done += part.size
-    return packed
 
 
 def _panel_product(panel: int) -> Any:
@@ -51,7 +52,9 @@ def _panel_product(panel: int) -> Any:
         inputs: int,
         x: Any,
         x_stride: int,
+        x_step: int,
         weights: Any,
+        weight_step: int,
         bias: Any,
         bias_factor: float,
         add: Any,
@@ -59,6 +62,7 @@ def _panel_product(panel: int) -> Any:
         out: Any,
         out_stride: int,
     ) -> None:
+        """Steps lead from one input to the next, and strides from one row to the next."""
         upcoming = advance(weights, inputs * panel)
         for row in range(0, rows, _TILE_ROWS):
             # A short last tile repeats its last row.
@@ -80,13 +84,13 @@ def _panel_product(panel: int) -> Any:
             ahead = advance(upcoming, (row // _TILE_ROWS) % (panel // LANES) * inputs * LANES)
             for k in range(inputs):
                 prefetch(ahead, k * LANES)
-                w = load(weights, k * panel)
-                c0 += w * x0[k]
-                c1 += w * x1[k]
-                c2 += w * x2[k]
-                c3 += w * x3[k]
-                c4 += w * x4[k]
-                c5 += w * x5[k]
+                w, at = load(weights, k * weight_step), k * x_step
+                c0 += w * x0[at]
+                c1 += w * x1[at]
+                c2 += w * x2[at]
+                c3 += w * x3[at]
+                c4 += w * x4[at]
+                c5 += w * x5[at]
             store(out, r0 * out_stride, c0)
             store(out, r1 * out_stride, c1)
             store(out, r2 * out_stride, c2)
@@ -103,28 +107,45 @@ _wide_product, _narrow_product = _panel_product(PANEL), _panel_product(LANES)
 @Kernel
 def multiply(a: Arguments) -> None:
     """out = x weights + bias + add, where `add` may be null."""
-    rows, inputs, x_stride, out_stride = a[0], a[1], a[2], a[3]
-    x, bias, add, out = floats(a[4]), floats(a[6]), floats(a[7]), floats(a[8])
+    rows, inputs, x_stride, stride = a[0], a[1], a[2], a[3]
+    x, bias, add, out = floats(a, 4), floats(a, 6), floats(a, 7), floats(a, 8)
     for row in range(0, rows, _PASS_ROWS):
         count = min(_PASS_ROWS, rows - row)
-        weights = floats(a[5])
+        weights = floats(a, 5)
         for first in range(0, inputs, _PASS_INPUTS):
             depth = min(_PASS_INPUTS, inputs - first)
-            source = advance(x, row * x_stride + first)
+            left = (count, depth, advance(x, row * x_stride + first), x_stride, 1)
             # Later passes over the inputs add to the result so far.
             start, has_start, bias_factor = (out, True, 0.0) if first else (add, a[7] != 0, 1.0)
             column = 0
-            while column < out_stride:
-                at = row * out_stride + column
-                arguments = (
-                    *(count, depth, source, x_stride, weights, advance(bias, column), bias_factor),
-                    *(advance(start, at), has_start, advance(out, at), out_stride),
-                )
-                if column + PANEL <= out_stride:
-                    _wide_product(*arguments)
-                    panel = PANEL
+            while column < stride:
+                panel = PANEL if column + PANEL <= stride else LANES
+                at = row * stride + column
+                right = (weights, panel, advance(bias, column), bias_factor)
+                result = (advance(start, at), has_start, advance(out, at), stride)
+                if panel == PANEL:
+                    _wide_product(*(left + right + result))
                 else:
-                    _narrow_product(*arguments)
-                    panel = LANES
+                    _narrow_product(*(left + right + result))
                 column += panel
                 weights = advance(weights, depth * panel)
+
+
+@Kernel
+def accumulate_outer(a: Arguments) -> None:
+    """total (inputs, outputs) += transpose(x) g. `zeros` is a panel's worth of them."""
+    rows, inputs, x_stride, stride = a[0], a[1], a[2], a[3]
+    x, g, zeros, total = floats(a, 4), floats(a, 5), floats(a, 6), floats(a, 7)
+    for row in range(0, rows, _OUTER_ROWS):
+        depth = min(_OUTER_ROWS, rows - row)
+        left = (inputs, depth, advance(x, row * x_stride), 1, x_stride)
+        column = 0
+        while column < stride:
+            right = (advance(g, row * stride + column), stride, zeros, 0.0)
+            result = (advance(total, column), True, advance(total, column), stride)
+            if column + PANEL <= stride:
+                _wide_product(*(left + right + result))
+                column += PANEL
+            else:
+                _narrow_product(*(left + right + result))
+                column += LANES

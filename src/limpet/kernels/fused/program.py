@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from limpet.kernels.fused.kernel import Kernel, padded
-from limpet.kernels.fused.vector import I32, I64
+from limpet.kernels.fused.vector_types import I32, I64
 from limpet.kernels.jit import compiled
 
 
@@ -110,10 +110,10 @@ class Layout:
 
 
 # A replay is given: the block's numbers of atoms and edges, its first atom and edge, and the
-# addresses of its three workspaces. An argument is a sum of multiples of these, a shared array's
-# address and a constant, and is encoded as the nine factors.
-_FIRST_ROW, _SCRATCH, _KEPT, _ATTENTION, _ARRAY, _CONSTANT = 2, 4, 5, 6, 7, 8
-ATTENTION_WORKSPACE = Shared("attention workspace")
+# addresses of its four workspaces. An argument is a sum of multiples of these, a shared array's
+# address and a constant, and is encoded as the ten factors.
+_FIRST_ROW, _SCRATCH, _KEPT, _ATTENTION, _ARRAY, _CONSTANT = 2, 4, 5, 6, 8, 9
+ATTENTION_WORKSPACE, ATTENTION_TANGENTS = Shared("attention"), Shared("attention tangents")
 
 
 class Program:
@@ -125,7 +125,7 @@ class Program:
     def __init__(self, calls: Sequence[Call], kept: Layout, arrays: Mapping[str, int]) -> None:
         self.calls = calls  # they own the constants whose addresses are encoded
         self.scratch = _plan(calls, kept.places)
-        self._kept, self._arrays = kept, arrays
+        self.kept, self._arrays = kept, arrays
         longest = max((len(call.arguments) for call in calls), default=0)
         self._kernels = np.array([call.kernel.address for call in calls], dtype=np.int64)
         self._factors = np.zeros((len(calls), longest, _CONSTANT + 1), dtype=np.int64)
@@ -134,17 +134,17 @@ class Program:
                 self._encode(argument, factors)
 
     def _encode(self, argument: Argument, factors: NDArray[np.int64]) -> None:
-        if argument is ATTENTION_WORKSPACE:
-            factors[_ATTENTION] = 1
+        if argument is ATTENTION_WORKSPACE or argument is ATTENTION_TANGENTS:
+            factors[_ATTENTION + (argument is ATTENTION_TANGENTS)] = 1
         elif isinstance(argument, Rows):
             factors[argument] = 1
         elif isinstance(argument, Column):
             self._encode(argument.value, factors)
             factors[_CONSTANT] = 4 * argument.column
         elif isinstance(argument, Value):
-            is_kept = argument in self._kept.places
+            is_kept = argument in self.kept.places
             factors[_KEPT if is_kept else _SCRATCH] = 1
-            factors[:2] = (self._kept if is_kept else self.scratch).places[argument]
+            factors[:2] = (self.kept if is_kept else self.scratch).places[argument]
             factors[:2] *= 4
         elif isinstance(argument, Shared):
             factors[_ARRAY] = self._arrays[argument.name]

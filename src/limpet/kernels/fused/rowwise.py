@@ -15,6 +15,7 @@ from limpet.kernels.fused.vector import (
     floats,
     integers,
     load,
+    load_one,
     splat,
     sqrt,
     store,
@@ -32,9 +33,9 @@ def copy(a: Arguments) -> None:
     rows, width = a[0], a[1]
     whole = width // LANES * LANES
     for row in range(rows):
-        x = advance(floats(a[2]), (integers(a[4])[row] if a[4] else row) * a[3])
-        out = advance(floats(a[5]), (integers(a[7])[row] if a[7] else row) * a[6])
-        add = advance(floats(a[8]), row * a[9])
+        x = advance(floats(a, 2), (integers(a[4])[row] if a[4] else row) * a[3])
+        out = advance(floats(a, 5), (integers(a[7])[row] if a[7] else row) * a[6])
+        add = advance(floats(a, 8), row * a[9])
         for at in range(0, whole, LANES):
             store(out, at, load(x, at) + load(add, at) if a[8] else load(x, at))
         at = whole
@@ -45,11 +46,23 @@ def copy(a: Arguments) -> None:
 
 @Kernel
 def scale(a: Arguments) -> None:
-    rows, stride = a[0], a[1]
-    x, factors, shifts, out = floats(a[2]), floats(a[3]), floats(a[4]), floats(a[5])
-    for row in range(0, rows * stride, stride):
+    """out = x factors + shifts. With a stride of 0, one row of factors serves all."""
+    rows, stride, factor_stride = a[0], a[1], a[2]
+    x, factors, shifts, out = floats(a, 3), floats(a, 4), floats(a, 5), floats(a, 6)
+    for row in range(rows):
         for at in range(0, stride, LANES):
-            store(out, row + at, load(x, row + at) * load(factors, at) + load(shifts, at))
+            product = load(x, row * stride + at) * load(factors, row * factor_stride + at)
+            store(out, row * stride + at, product + load(shifts, at))
+
+
+@Kernel
+def accumulate(a: Arguments) -> None:
+    """Add each row of x to the row of `total` that an index names; to its first if that is null."""
+    rows, stride, x = a[0], a[1], floats(a, 2)
+    for row in range(rows):
+        total = advance(floats(a, 4), integers(a[3])[row] * stride if a[3] else 0)
+        for at in range(0, stride, LANES):
+            store(total, at, load(total, at) + load(x, row * stride + at))
 
 
 @helper
@@ -60,14 +73,14 @@ def _sigmoid(x: Any) -> Any:
 @Kernel
 def gate(a: Arguments) -> None:
     """out = x sigmoid(by), which is SiLU where the two are the same."""
-    x, by, out = floats(a[2]), floats(a[3]), floats(a[4])
+    x, by, out = floats(a, 2), floats(a, 3), floats(a, 4)
     for at in range(0, a[0] * a[1], LANES):
         store(out, at, load(x, at) * _sigmoid(load(by, at)))
 
 
 @Kernel
 def gate_vjp(a: Arguments) -> None:
-    x, by, g, x_g, by_g = floats(a[2]), floats(a[3]), floats(a[4]), floats(a[5]), floats(a[6])
+    x, by, g, x_g, by_g = floats(a, 2), floats(a, 3), floats(a, 4), floats(a, 5), floats(a, 6)
     for at in range(0, a[0] * a[1], LANES):
         opening = _sigmoid(load(by, at))
         passed = load(g, at) * opening
@@ -77,7 +90,7 @@ def gate_vjp(a: Arguments) -> None:
 
 @Kernel
 def silu_vjp(a: Arguments) -> None:
-    x, g, x_g = floats(a[2]), floats(a[3]), floats(a[4])
+    x, g, x_g = floats(a, 2), floats(a, 3), floats(a, 4)
     for at in range(0, a[0] * a[1], LANES):
         value = load(x, at)
         opening = _sigmoid(value)
@@ -116,9 +129,9 @@ def normalize(a: Arguments) -> None:
     """Also stores each row's inverse spread, which is all that the gradient needs of `x`."""
     rows, stride, width, centered = a[0], a[1], a[2], a[3]
     for row in range(rows):
-        x, out = advance(floats(a[4]), row * stride), advance(floats(a[5]), row * stride)
+        x, out = advance(floats(a, 4), row * stride), advance(floats(a, 5), row * stride)
         mean, inverse = _mean_and_inverse_spread(x, width, centered)
-        store(floats(a[6]), row * LANES, inverse)
+        store(floats(a, 6), row * LANES, inverse)
         for at in range(0, stride, LANES):
             store(out, at, (load(x, at) - mean) * inverse)
 
@@ -128,9 +141,9 @@ def normalize_vjp(a: Arguments) -> None:
     """Adds `add`, unless that is null."""
     rows, stride, width, centered = a[0], a[1], a[2], a[3]
     for row in range(rows):
-        out, g = advance(floats(a[4]), row * stride), advance(floats(a[6]), row * stride)
-        add, x_g = advance(floats(a[7]), row * stride), advance(floats(a[8]), row * stride)
-        inverse = load(floats(a[5]), row * LANES)
+        out, g = advance(floats(a, 4), row * stride), advance(floats(a, 6), row * stride)
+        add, x_g = advance(floats(a, 7), row * stride), advance(floats(a, 8), row * stride)
+        inverse = load(floats(a, 5), row * LANES)
         mean = _mean(g, width) if centered else splat(0.0)
         overlap = _dot(g, out, width) * (1.0 / width)
         for at in range(0, stride, LANES):
@@ -141,7 +154,7 @@ def normalize_vjp(a: Arguments) -> None:
 @Kernel
 def divide_by_spread(a: Arguments) -> None:
     rows, stride, of_stride, of_width, centered = a[0], a[1], a[2], a[3], a[4]
-    x, of, shifts, out = floats(a[5]), floats(a[6]), floats(a[7]), floats(a[8])
+    x, of, shifts, out = floats(a, 5), floats(a, 6), floats(a, 7), floats(a, 8)
     for row in range(rows):
         _, inverse = _mean_and_inverse_spread(advance(of, row * of_stride), of_width, centered)
         for at in range(0, stride, LANES):
@@ -152,9 +165,9 @@ def divide_by_spread(a: Arguments) -> None:
 def divide_by_spread_vjp(a: Arguments) -> None:
     rows, stride, of_stride, of_width, centered, width = a[0], a[1], a[2], a[3], a[4], a[5]
     for row in range(rows):
-        x, of = advance(floats(a[6]), row * stride), advance(floats(a[7]), row * of_stride)
-        g, x_g = advance(floats(a[8]), row * stride), advance(floats(a[9]), row * stride)
-        of_g = advance(floats(a[10]), row * of_stride)
+        x, of = advance(floats(a, 6), row * stride), advance(floats(a, 7), row * of_stride)
+        g, x_g = advance(floats(a, 8), row * stride), advance(floats(a, 9), row * stride)
+        of_g = advance(floats(a, 10), row * of_stride)
         mean, inverse = _mean_and_inverse_spread(of, of_width, centered)
         factor = _dot(g, x, width) * inverse * inverse * inverse * (-1.0 / of_width)
         for at in range(0, stride, LANES):
@@ -166,22 +179,22 @@ def divide_by_spread_vjp(a: Arguments) -> None:
 @Kernel
 def pool(a: Arguments) -> None:
     atoms, starts, stride = a[0], integers(a[1]), a[2]
-    x, weight, out = floats(a[3]), floats(a[4]), floats(a[5])
+    x, weight, out = floats(a, 3), floats(a, 4), floats(a, 5)
     for atom in range(atoms):
         for at in range(0, stride, LANES):
             total = splat(0.0)
             for edge in range(starts[atom] - starts[0], starts[atom + 1] - starts[0]):
-                total += load(x, edge * stride + at) * weight[edge * LANES]
+                total += load(x, edge * stride + at) * load_one(weight, edge * LANES)
             store(out, atom * stride + at, total)
 
 
 @Kernel
 def pool_vjp(a: Arguments) -> None:
     atoms, starts, stride, width = a[0], integers(a[1]), a[2], a[3]
-    x, weight, x_g, weight_g = floats(a[4]), floats(a[5]), floats(a[7]), floats(a[8])
+    x, weight, x_g, weight_g = floats(a, 4), floats(a, 5), floats(a, 7), floats(a, 8)
     for atom in range(atoms):
-        g = advance(floats(a[6]), atom * stride)
+        g = advance(floats(a, 6), atom * stride)
         for edge in range(starts[atom] - starts[0], starts[atom + 1] - starts[0]):
             store(weight_g, edge * LANES, _dot(g, advance(x, edge * stride), width))
             for at in range(0, stride, LANES):
-                store(x_g, edge * stride + at, load(g, at) * weight[edge * LANES])
+                store(x_g, edge * stride + at, load(g, at) * load_one(weight, edge * LANES))

@@ -1,14 +1,13 @@
 """The ops as calls of fused kernels. Each op also records how to send a gradient back."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from limpet.kernels.fused import attention, matmul, rowwise
-from limpet.kernels.fused.kernel import Kernel, padded
-from limpet.kernels.fused.memory import aligned_empty
+from limpet.kernels.fused.constants import Constants
+from limpet.kernels.fused.kernel import Kernel
 from limpet.kernels.fused.program import (
     ATTENTION_WORKSPACE,
     Argument,
@@ -24,12 +23,16 @@ from limpet.kernels.ops import HeadLayout, Index, Linear
 EDGE_STARTS = Shared("edge starts", Rows.ATOMS)
 
 
-def _row_constant(numbers: Tensor | None, width: int) -> NDArray[np.float32]:
-    row = aligned_empty(padded(width))
-    row[:] = 0
-    if numbers is not None:
-        row[:width] = numbers.numpy()
-    return row
+class Use(NamedTuple):
+    """A term of a weight's gradient: the rows of `g`, summed.
+
+    They are summed as outer products with the rows of `times`, or into the rows that `order` names.
+    """
+
+    weight: Tensor | None
+    g: Value
+    times: Value | None = None
+    order: Shared | None = None
 
 
 def _like(x: Value) -> Value:
@@ -39,11 +42,12 @@ def _like(x: Value) -> Value:
 class Tape:
     """Implements `ops.Ops` by recording. A value is written once and never changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, constants: Constants) -> None:
+        self.constants = constants
+        self.uses: list[Use] = []
         self._calls: list[Call] = []
         self._pullbacks: list[tuple[Value, Callable[[Value], None]]] = []
         self._gradients: dict[Value, Value] = {}
-        self._packed: dict[tuple[Linear, bool], NDArray[np.float32]] = {}
 
     def take_calls(self) -> list[Call]:
         """The calls recorded since this was last asked."""
@@ -105,27 +109,28 @@ class Tape:
 
     def lookup(self, table: Tensor, index: Index, add: Value | None = None) -> Value:
         rows = Rows.EDGES if index == "neighbor_element" else Rows.ATOMS
-        width = table.shape[1]
-        numbers = table.contiguous().numpy()
-        out = self._copy(numbers, width, Value(rows, width), Shared(index, rows), add)
-        return self._returns(out, lambda g: self.send_gradient(add, g))
+        out, order = Value(rows, table.shape[1]), Shared(index, rows)
+        self._copy(self.constants.rows(table), out.stride, out, order, add)
+
+        def pullback(g: Value) -> None:
+            self.send_gradient(add, g)
+            self.uses.append(Use(table, g, order=order))
+
+        return self._returns(out, pullback)
 
     def _multiply(self, x: Value, linear: Linear, add: Value | None, backward: bool) -> Value:
-        matrix = linear.weight.numpy() if backward else linear.weight.numpy().T
-        if (linear, backward) not in self._packed:
-            self._packed[linear, backward] = matmul.pack(matrix)
-        out = Value(x.rows, matrix.shape[1])
-        bias = _row_constant(None if backward else linear.bias, out.width)
+        out = Value(x.rows, linear.weight.shape[backward])
+        weights = self.constants.packed(linear.weight, transposed=not backward)
+        bias = self.constants.rows_or_zeros(None if backward else linear.bias, out.width)
         sizes = (x.rows, x.width, x.stride, out.stride)
-        self._record(
-            matmul.multiply, *sizes, x, self._packed[linear, backward], bias, add, out=(out,)
-        )
+        self._record(matmul.multiply, *sizes, x, weights, bias, add, out=(out,))
         return out
 
     def linear(self, x: Value, linear: Linear, add: Value | None = None) -> Value:
         def pullback(g: Value) -> None:
             self.send_gradient(add, g)
             self._gradients[x] = self._multiply(g, linear, self._gradients.get(x), backward=True)
+            self.uses += [Use(linear.weight, g, times=x), Use(linear.bias, g)]
 
         return self._returns(self._multiply(x, linear, add, backward=False), pullback)
 
@@ -153,13 +158,16 @@ class Tape:
         return self._returns(out, pullback)
 
     def scale(self, x: Value, factors: Tensor, shifts: Tensor | None = None) -> Value:
-        def scaled(y: Value, shifts: Tensor | None) -> Value:
-            out = _like(y)
-            constants = _row_constant(factors, y.width), _row_constant(shifts, y.width)
-            self._record(rowwise.scale, y.rows, y.stride, y, *constants, out=(out,))
+        def scaled(y: Value, by: Argument, stride: int, shifts: Tensor | None = None) -> Value:
+            out, row = _like(y), self.constants.rows_or_zeros(shifts, y.width)
+            self._record(rowwise.scale, y.rows, y.stride, stride, y, by, row, out=(out,))
             return out
 
-        return self._returns(scaled(x, shifts), lambda g: self.send_gradient(x, scaled(g, None)))
+        def pullback(g: Value) -> None:
+            self.send_gradient(x, scaled(g, self.constants.rows(factors), 0))
+            self.uses += [Use(factors, scaled(g, x, x.stride)), Use(shifts, g)]
+
+        return self._returns(scaled(x, self.constants.rows(factors), 0, shifts), pullback)
 
     def silu(self, x: Value) -> Value:
         out, x_g = _like(x), _like(x)
@@ -197,13 +205,14 @@ class Tape:
     def divide_by_spread(self, x: Value, of: Value, centered: bool, shifts: Tensor) -> Value:
         out, x_g, of_g = _like(x), _like(x), _like(of)
         sizes = (x.rows, x.stride, of.stride, of.width, centered)
-        constant = _row_constant(shifts, x.width)
+        constant = self.constants.rows(shifts)
         self._record(rowwise.divide_by_spread, *sizes, x, of, constant, out=(out,))
 
         def pullback(g: Value) -> None:
             self._record(rowwise.divide_by_spread_vjp, *sizes, x.width, x, of, g, out=(x_g, of_g))
             self.send_gradient(x, x_g)
             self.send_gradient(of, of_g)
+            self.uses.append(Use(shifts, g))
 
         return self._returns(out, pullback)
 
