@@ -19,7 +19,7 @@ from limpet.kernels.ops import Index
 from limpet.kernels.threads import thread_count
 
 # Enough rows to repay reading the weights, and few enough to stay in the cache.
-BLOCK_EDGES = 1_000
+BLOCK_EDGES = 1_800
 
 
 class Block(NamedTuple):
