@@ -102,10 +102,13 @@ def load_source(
 
 
 def show(result: Any, json: Path | None, report: Path | None) -> None:
-    print(result, flush=True)
-    if json:
-        result.write_json(json)
-        print(f"Wrote {json}")
-    if report:
-        result.write_report(report)
-        print(f"Wrote {report}")
+    """Write and print. Neither a closed pipe nor a full disk loses the results of a long run."""
+    lines = [str(result)]
+    try:
+        for path, write in ((json, result.write_json), (report, result.write_report)):
+            if path:
+                write(path)
+                lines.append(f"Wrote {path}")
+    finally:
+        encoding = sys.stdout.encoding or "utf-8"  # it may lack Å or σ
+        print("\n".join(lines).encode(encoding, "replace").decode(encoding))

@@ -28,9 +28,11 @@ table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabula
 th, td { padding: .25rem .7rem; text-align: left }
 th { border-bottom: 1.5px solid #1c2430; vertical-align: bottom; white-space: pre-line }
 tbody tr:nth-child(even) { background: #f3f5f8 }
+.total tbody tr:last-child { font-weight: bold; border-top: 1px solid #1c2430 }
 .number { text-align: right }
 td.number { white-space: nowrap }
 .warning { background: #fff4dc; border-left: 4px solid #d98e04; padding: .5rem .8rem }
+.warning::before { content: "Warning: "; font-weight: bold }
 """
 
 
@@ -66,8 +68,8 @@ def warning(text: str) -> str:
     return f'<p class="warning">{escape(text)}</p>'
 
 
-def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    """Cells are text. Columns of numbers are aligned to the right."""
+def table(header: Sequence[object], rows: Iterable[Sequence[object]], total: bool = False) -> str:
+    """Cells are text. Columns of numbers are aligned to the right. `total` marks the last row."""
     body = [[str(cell) for cell in row] for row in rows]
     styles = [
         ' class="number"' if all(_NUMBER.fullmatch(row[n]) for row in body) else ""
@@ -79,7 +81,7 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
         return f"<tr>{''.join(f'<{tag}{s}>{escape(str(c))}</{tag}>' for s, c in pairs)}</tr>\n"
 
     return (
-        f'<div class="table"><table>\n<thead>{line("th", header)}</thead>\n'
+        f'<div class="table{" total" * total}"><table>\n<thead>{line("th", header)}</thead>\n'
         f"<tbody>\n{''.join(line('td', row) for row in body)}</tbody></table></div>"
     )
 

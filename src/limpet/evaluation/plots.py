@@ -54,13 +54,14 @@ def uncertainty(scores: Scores) -> Figure:
     figure, axes = _panel(
         "Uncertainty against error", "predicted σ (meV/atom)", "energy error (meV/atom)"
     )
-    axes.set(xscale="log", yscale="log", xlim=(low, high), ylim=(low, high))
+    axes.set(xscale="log", yscale="log", xlim=(sigmas.min() / 4, sigmas.max() * 4))
+    axes.set(ylim=(low, high * 2))
     axes.minorticks_off()
     _scatter(axes, sigmas, errors)
     for n, style in zip(GAUSSIAN_COVERAGE, ("-", "--", ":"), strict=True):
-        ends = [n * low, n * high]
-        axes.plot([low, high], ends, style, color=_ORANGE, linewidth=1, label=f"{n}σ")
-    axes.legend(fontsize=9, loc="lower right", edgecolor="none")
+        ends = np.array(axes.get_xlim())
+        axes.plot(ends, n * ends, style, color=_ORANGE, linewidth=1, label=f"{n}σ")
+    axes.legend(fontsize=9, loc="upper left", edgecolor="none")
     return figure
 
 

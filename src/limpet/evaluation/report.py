@@ -21,7 +21,7 @@ def render(scores: Scores, lead: Sequence[str] = ()) -> str:
             *map(html.warning, scores.warnings),
             *lead,
             html.heading("Errors"),
-            html.table(*scores.table()),
+            html.table(*scores.table(), total=True),
             *map(html.paragraph, scores.remarks()),
             *_parity(scores),
             *_uncertainty(scores),

@@ -13,6 +13,7 @@ from limpet.evaluation.text import columns, count, number, printable
 from limpet.evaluation.theory import Theory
 from limpet.io.atomic import atomic_path, check_output
 
+TOTAL = "Total"
 SHOWN_GROUPS = 100  # in a table; the JSON has them all
 
 
@@ -71,7 +72,7 @@ class Scores:
         rows = []
         for name, metrics in [
             *((name, metrics) for name, metrics in self.groups.items() if name in shown),
-            ("all", self.total),
+            (TOTAL, self.total),
         ]:
             row = [name, f"{metrics.frames:,}"]
             row += [number(x) for q in quantities for x in (metrics[q].mae, metrics[q].rmse)]

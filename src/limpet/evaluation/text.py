@@ -8,7 +8,7 @@ def number(value: float | None, signed: bool = False) -> str:
     if value is None:
         return "-"
     size, sign = abs(value), "+" if signed else ""
-    style = ".2g" if 0 < size < 0.1 else ".2f" if size < 1e4 else ".0f" if size < 1e7 else ".2e"
+    style = ".2g" if 0 < size < 0.1 else ".2f" if size < 1e7 else ".2e"
     return f"{value:{sign}{style}}"
 
 

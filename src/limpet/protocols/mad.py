@@ -12,13 +12,13 @@ from ase import Atoms
 
 from limpet.errors import LimpetError
 from limpet.evaluation import html
-from limpet.evaluation.scores import Scores, as_text, write_json, write_text
+from limpet.evaluation.scores import TOTAL, Scores, as_text, write_json, write_text
 from limpet.evaluation.scoring import evaluate
 from limpet.evaluation.text import count, number
 from limpet.evaluation.theory import same_functional
 from limpet.io.compression import plain_name
 from limpet.io.structures import read_structures
-from limpet.protocols.tables import TABLES, TOTAL, Column, Table
+from limpet.protocols.tables import TABLES, Column, Table
 
 
 @dataclass(repr=False)
@@ -83,8 +83,8 @@ class Benchmark:
         from limpet.evaluation.report import render  # Matplotlib is slow to import
 
         lead = [
-            html.heading("Beside the paper" if self.paper else "The paper's table, for this data"),
-            html.table(*self.table()),
+            html.heading("Beside the paper" if self.paper else "Benchmark"),
+            html.table(*self.table(), total=True),
             html.paragraph(" ".join(self.remarks())),
         ]
         write_text(path, render(self.scores, lead), self.scores.inputs)

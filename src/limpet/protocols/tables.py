@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-Figures = tuple[float, float | None]  # MAE of the energy in meV/atom and of the forces in meV/Å
+from limpet.evaluation.scores import TOTAL
 
-TOTAL = "Total"
+Figures = tuple[float, float | None]  # MAE of the energy in meV/atom and of the forces in meV/Å
 
 
 @dataclass(frozen=True)
