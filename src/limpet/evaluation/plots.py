@@ -39,23 +39,19 @@ def parity(scores: Scores, quantity: str) -> Figure:
         transform=axes.transAxes,
         verticalalignment="top",
         fontsize=9,
-        bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 2},
+        zorder=0,  # it must not hide an outlier
     )
     return figure
 
 
 def uncertainty(scores: Scores) -> Figure:
     """Each frame's energy error against its predicted sigma, as in Figure 2 of the MAD paper."""
-    points = scores.samples["uncertainty"].points()
-    positive = points[points > 0] if points.any() else np.ones(1)
-    # A few errors near zero would stretch the axis by decades: they are drawn at its end.
-    low, high = np.quantile(positive, 0.005) / 2, positive.max() * 2
-    sigmas, errors = np.maximum(points, low * 1.1)
+    sigmas, errors = map(_for_log_axis, scores.samples["uncertainty"].points())
     figure, axes = _panel(
         "Uncertainty against error", "predicted σ (meV/atom)", "energy error (meV/atom)"
     )
-    axes.set(xscale="log", yscale="log", xlim=(sigmas.min() / 4, sigmas.max() * 4))
-    axes.set(ylim=(low, high * 2))
+    axes.set(xscale="log", yscale="log", xlim=_decades(sigmas))
+    axes.set(ylim=_decades(np.concatenate([sigmas, errors])))
     axes.minorticks_off()
     _scatter(axes, sigmas, errors)
     for n, style in zip(GAUSSIAN_COVERAGE, ("-", "--", ":"), strict=True):
@@ -92,3 +88,14 @@ def _panel(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
 def _scatter(axes: Axes, x: Floats, y: Floats) -> None:
     size, alpha = (16, 0.75) if len(x) < 500 else (8, 0.5) if len(x) < 5000 else (5, 0.35)
     axes.scatter(x, y, s=size, alpha=alpha, color=_BLUE, linewidths=0)
+
+
+def _for_log_axis(values: Floats) -> Floats:
+    """A few values near zero would stretch the axis by decades: they are drawn at a floor."""
+    positive = values[values > 0] if values.any() else np.array([1e-3])
+    return np.maximum(values, np.quantile(positive, 0.002, method="lower"))
+
+
+def _decades(values: Floats) -> tuple[float, float]:
+    low, high = np.log10([values.min() / 1.1, values.max() * 1.1])
+    return 10 ** np.floor(low), 10 ** np.ceil(high)

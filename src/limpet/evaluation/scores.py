@@ -52,6 +52,7 @@ class Scores:
         """What was compared with what. A line without a name continues the one before."""
         details = ", ".join(filter(None, [self.model_theory, *self.model_details]))
         size = f"{count(self.total.frames, 'frame')}, {count(self.total.atoms, 'atom')}"
+        size += " scored" if self.skipped else ""
         lines = [
             ("Model", f"{self.model} ({details})" if details else self.model),
             ("Data", ", ".join(map(str, filter(None, [self.data, size, self.data_theory])))),
