@@ -1,18 +1,13 @@
 """`limpet predict`."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import limpet
+from limpet.cli import options
 from limpet.cli.progress import progress_bar
-
-
-class Precision(StrEnum):
-    float32 = "float32"
-    float64 = "float64"
 
 
 def predict(
@@ -20,15 +15,11 @@ def predict(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="Extended XYZ; may end in .gz, .bz2 or .xz.")
     ],
-    model: Annotated[
-        str, typer.Option("--model", "-m", help="A published name, name@version, or a file.")
-    ] = "pet-mad-s",
-    head: Annotated[str | None, typer.Option(help="The head, if not the model's default.")] = None,
-    direct: Annotated[
-        bool, typer.Option("--direct", help="Use the non-conservative force and stress heads.")
-    ] = False,
-    device: Annotated[str | None, typer.Option(help="A PyTorch device: cpu, cuda, cuda:1.")] = None,
-    dtype: Annotated[Precision, typer.Option(help="The network's precision.")] = Precision.float32,
+    model: options.Model = options.DEFAULT_MODEL,
+    head: options.Head = None,
+    direct: options.Direct = False,
+    device: options.Device = None,
+    dtype: options.Dtype = options.Precision.float32,
 ) -> None:
     """Predict energies, forces and stresses for a file.
 
