@@ -7,7 +7,7 @@ import numbers
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -25,7 +25,7 @@ from limpet.io.columns import Contents, join_columns, map_columns, view_columns
 from limpet.io.frame import Frame
 from limpet.io.labels import Floats, LabelFinder, LabelKeys, Labels
 from limpet.io.resumable import file_stamp
-from limpet.io.structures import frame_error, read_structures, structure_format
+from limpet.io.structures import frame_error, read_frames, structure_format
 
 STATE_KEYS = ("charge", "spin_multiplicity", "spin")
 
@@ -119,8 +119,12 @@ def open_dataset(
     with cache.building(entry):
         if not (contents := map_columns(entry, _LAYOUT)):  # unless we waited for another process
             with atomic_path(entry) as temporary:
-                with temporary.open("wb") as target:
-                    _parse(path, finder, target, entry.parent, progress)
+                with (
+                    naming_file(path),
+                    closing(read_frames(path)) as frames,
+                    temporary.open("wb") as target,
+                ):
+                    _write(frames, finder, target, entry.parent, progress)
                 if file_stamp(path) != stamp:
                     raise LimpetError(f"{path}: the file changed while it was being read")
             if not (contents := map_columns(entry, _LAYOUT)):
@@ -141,20 +145,15 @@ def _content_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _parse(
-    path: Path,
-    finder: LabelFinder,
-    file: IO[bytes],
-    scratch: Path,
-    progress: Callable[[int], None] | None,
-) -> None:
+@contextmanager
+def naming_file(path: Path) -> Iterator[None]:
+    """Put the file's name, and the frame if there is one, before the errors that lack them."""
     try:
-        with closing(read_structures(path)) as structures:
-            _write(structures, finder, file, scratch, progress)
+        yield
     except StructureError as error:
         raise frame_error(path, error.index or 0, error.cause) from error
     except LimpetError as error:
-        if str(error).startswith(str(path)):
+        if str(error).startswith((f"{path}:", f"{path},")):
             raise
         raise LimpetError(f"{path}: {error}") from error
 

@@ -106,11 +106,13 @@ class LabelFinder:
             raise StructureError(str(error), self.frames - 1) from None
 
     def finish(self) -> None:
-        """Raise if a key that was named is in none of the frames."""
+        """Raise if a key that was named is in none of the frames, or no label is left."""
         found = {quantity for layout in self._layouts.values() for quantity in layout}
         for quantity, key in self._asked.items():
             if key and key != "none" and quantity not in found:
                 raise LimpetError(f"no frame has the {quantity} key {key!r}; {self._list_keys()}")
+        if self._required and not any(self.counts.values()):
+            raise LimpetError(f"there are no labels to use; {self._list_keys()}")
 
     def summary(self) -> list[str]:
         """What was found so far, and what was chosen, as lines for the user."""
@@ -142,11 +144,13 @@ class LabelFinder:
             "stress": layout.get("stress", []) + layout.get("virial", []),
         }
         if self._required and not layout:
-            keys = [key for store in stores for key in store]
-            raise LimpetError(
-                f"no energy, forces or stress found; {self._list_keys(keys)}. "
-                "Name them with --energy-key, --forces-key and --stress-key"
-            )
+            keys = [str(key) for store in stores for key in store]
+            # A frame whose labels were set aside by the user's choice is merely masked.
+            if not any(pattern.fullmatch(key) for pattern in _PATTERNS.values() for key in keys):
+                raise LimpetError(
+                    f"no energy, forces or stress found; {self._list_keys(keys)}. "
+                    "Name them with --energy-key, --forces-key and --stress-key"
+                )
         volume = _volume(frame.cell) if sources["stress"] and any(frame.pbc) else 0.0
         if sources["stress"] and not volume:  # whatever stands there is a placeholder
             sources["stress"] = []
@@ -302,7 +306,7 @@ def _convert(source: _Source, raw: Any, size: int, volume: float) -> Any:
     if value.dtype.kind not in "fiu":
         raise LimpetError(f"{source.key!r} is not numeric: {str(raw)[:60]!r}")
     value = value.astype(np.float64, copy=False)
-    if not math.isfinite(value.sum()):
+    if not np.isfinite(value).all():
         raise LimpetError(f"{source.key!r} is NaN or infinite; leave out a label that is unknown")
 
     if source.quantity == "forces":
@@ -361,4 +365,7 @@ def find_moments(atoms: Atoms | Frame) -> Moments:
         frame.results.get("magmoms", frame.arrays.get("magmoms")),
         frame.results.get("magmom", frame.info.get("magmom")),
     )
-    return Moments(*(None if x is None else np.array(x, dtype=np.float64) for x in values))
+    try:
+        return Moments(*(None if x is None else np.array(x, dtype=np.float64) for x in values))
+    except ValueError as error:
+        raise StructureError(f"a magnetic moment is not numeric ({error})") from None

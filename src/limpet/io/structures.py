@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -17,6 +17,8 @@ from limpet.errors import LimpetError, StructureError
 from limpet.io import cif, dft, lammps, xyz
 from limpet.io.compression import open_bytes, open_text, plain_name
 from limpet.io.formats import detect_format
+from limpet.io.frame import Frame
+from limpet.io.xyz_quick import parse_quickly
 
 _READERS = {
     "cif": cif.read_cif,
@@ -39,6 +41,12 @@ def read_structures(path: str | Path, start: int = 0) -> Generator[Atoms, None, 
     XYZ files, ASE's trajectories and databases and LAMMPS dumps stream in bounded memory. Any fault
     is a LimpetError that names the file, the frame (counted from 0) and the cause.
     """
+    with closing(read_frames(path, start)) as frames:
+        yield from map(Frame.to_atoms, frames)
+
+
+def read_frames(path: str | Path, start: int = 0) -> Generator[Frame, None, None]:
+    """As `read_structures`, and quicker where bare arrays will do."""
     path = Path(path)
     format = structure_format(path)
     frame = 0
@@ -46,8 +54,9 @@ def read_structures(path: str | Path, start: int = 0) -> Generator[Atoms, None, 
         for atoms in _read(path, format, start):
             if frame >= start:
                 assert atoms is not None
-                _check(atoms)
-                yield atoms
+                if isinstance(atoms, Atoms):
+                    _check(atoms)
+                yield Frame.of(atoms)
             frame += 1
     except StructureError as error:
         raise frame_error(path, error.index or 0, error.cause) from error
@@ -68,11 +77,11 @@ def count_structures(path: str | Path) -> int | None:
         return None
 
 
-def frame_error(path: Path, frame: int, cause: str) -> LimpetError:
+def frame_error(path: Path | str, frame: int, cause: str) -> LimpetError:
     return LimpetError(f"{path}, frame {frame}: {cause}")
 
 
-def _read(path: Path, format: str, start: int) -> Iterator[Atoms | None]:
+def _read(path: Path, format: str, start: int) -> Iterator[Atoms | Frame | None]:
     """Every frame; None may stand for those before `start`, to save parsing them."""
     if format in dft.MARKERS:
         with open_text(path) as file:
@@ -82,7 +91,11 @@ def _read(path: Path, format: str, start: int) -> Iterator[Atoms | None]:
     if format == "extxyz":
         with open_text(path) as file:
             for frame, (number, lines) in enumerate(xyz.split_frames(file)):
-                yield xyz.parse_frame(number, lines) if frame >= start else None
+                yield (
+                    None
+                    if frame < start
+                    else parse_quickly(lines) or xyz.parse_frame(number, lines)
+                )
         return
     if format in _READERS:
         with open_text(path) as file:
