@@ -268,7 +268,8 @@ def test_real_outputs(shared_data, name, formula):
     [
         ("aims/dfttoolkit-[78]*", r"frame \d+: the calculation is unfinished"),
         ("vasp/vasprun.unconverged.xml.gz", "frame 0: the SCF cycle did not converge"),
-        ("mcif/*", "magnetic CIF"),
+        ("mcif/0.546*", "partial occupancy"),
+        ("mcif/*incommensurate*", "incommensurate"),
     ],
 )
 def test_real_files_that_would_mislead(shared_data, pattern, message):

@@ -1,5 +1,6 @@
 """Reading CIF, refusing the files from which ASE would build the wrong crystal."""
 
+import io
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -9,23 +10,23 @@ from ase import Atoms
 from ase.io.cif import parse_cif
 
 from limpet.errors import LimpetError
+from limpet.io.magnetic_cif import build_magnetic_cell
 
 _MAGNETIC = re.compile(
     r"^\s*_(space_group_symop[._]magn|space_group[._]magn|magnetic_space_group|atom_site_moment)",
     re.IGNORECASE | re.MULTILINE,
 )
+_LIST = re.compile(r"(?<=\s)\[[-+\d\s./,]*\](?=\s)")
 
 
 def read_cif(file: IO[str]) -> Iterator[Atoms]:
-    if _MAGNETIC.search(file.read()):
-        raise LimpetError(
-            "magnetic CIFs are not supported, because ASE ignores their symmetry and loses atoms; "
-            "export the full cell as a plain CIF or as extended XYZ"
-        )
-    file.seek(0)
-    for block in parse_cif(file):
+    text = file.read()
+    if magnetic := _MAGNETIC.search(text):
+        # These are CIF 2.0, whose header and lists, such as [0 0 1/2], only make ASE warn.
+        text = _LIST.sub("?", text.replace("#\\#CIF_2.0", "#"))
+    for block in parse_cif(io.StringIO(text)):
         if block.has_structure():
-            atoms = block.get_atoms()
+            atoms = build_magnetic_cell(block) if magnetic else block.get_atoms()
             check_occupancy(atoms)  # first, as it is the better explanation of a wrong formula
             _check_formula(atoms, str(block.get("_chemical_formula_sum", "")))
             yield atoms
