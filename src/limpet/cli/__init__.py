@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from limpet import LimpetError, __version__
-from limpet.cli import benchmark, evaluate, models, predict
+from limpet.cli import benchmark, evaluate, inspect, models, predict
 
 INTERRUPTED = 130  # the shell's exit status for Ctrl-C
 
@@ -24,6 +24,7 @@ app = typer.Typer(
 app.command()(predict.predict)
 app.command()(evaluate.evaluate)
 app.command()(benchmark.benchmark)
+app.command()(inspect.inspect)
 app.add_typer(models.app, name="models")
 
 

@@ -1,0 +1,110 @@
+"""The signs of a failed calculation or a slip in units that one frame can show."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from ase.data import chemical_symbols, covalent_radii
+
+from limpet.errors import StructureError
+from limpet.graph.geometry import MAX_COORDINATE, Floats
+from limpet.graph.search import find_pairs
+from limpet.io.dataset import STATE_KEYS
+from limpet.io.frame import Frame
+from limpet.io.labels import Labels, Moments
+from limpet.io.stress import UNITS
+
+KINDS = LABELS, GEOMETRY, FORCE, CONTACT, ENERGY, DUPLICATE, NET_FORCE, STRESS = (
+    "bad labels",
+    "bad geometry",
+    "large force",
+    "close contact",
+    "energy outlier",
+    "duplicate",
+    "net force",
+    "stress unit",
+)
+
+MAX_FORCE = 100.0  # eV/Å, on one atom
+CONTACT_FRACTION = 0.5  # of the sum of two covalent radii
+MAX_NET_FORCE = 0.1  # eV/Å, plus
+NET_FORCE_FRACTION = 0.01  # of the root of the summed squares of the forces
+# Stress times the volume per atom is an energy, which bonds keep to a few eV. Even 1,000 GPa give
+# about 50 eV, whereas a mere 3 GPa that are read as eV/Å³ give as much.
+MAX_VIRIAL = 100.0  # eV per atom, plus the largest force times 1 Å
+MAX_MEDIAN_VIRIAL = 10.0  # eV per atom
+
+
+def check_frame(frame: Frame, labels: Labels) -> Iterator[tuple[str, str]]:
+    """The kind and the details of each thing that looks wrong."""
+    try:
+        if contact := _closest_contact(frame):
+            yield CONTACT, contact
+    except StructureError as error:
+        yield GEOMETRY, error.cause
+
+    largest = 0.0
+    if labels.forces is not None and len(labels.forces):
+        squares = (labels.forces**2).sum(axis=1)
+        if (largest := float(squares.max()) ** 0.5) > MAX_FORCE:
+            yield FORCE, f"{largest:,.0f} eV/Å on atom {_atom(frame, squares.argmax())}"
+        net = float(np.linalg.norm(labels.forces.sum(axis=0)))
+        if net > MAX_NET_FORCE + NET_FORCE_FRACTION * float(squares.sum()) ** 0.5:
+            zeros = int((squares == 0).sum())
+            hint = f"; {zeros} are exactly zero, as if constrained" if zeros else ""
+            yield NET_FORCE, f"the forces add up to {net:.3g} eV/Å{hint}"
+
+    if labels.stress is not None and virial_per_atom(frame, labels.stress) > MAX_VIRIAL + largest:
+        size = float(np.abs(labels.stress).max())
+        yield STRESS, f"{size:.3g} eV/Å³ would be {size * UNITS['GPa']:,.0f} GPa"
+
+
+def virial_per_atom(frame: Frame, stress: Floats) -> float:
+    return float(np.abs(stress).max() * abs(np.linalg.det(frame.cell))) / max(len(frame.numbers), 1)
+
+
+def check_stress_unit(virials: Sequence[float]) -> list[str]:
+    """A warning if a whole set's stresses are too large for eV/Å³."""
+    median = float(np.median(virials)) if virials else 0.0
+    if median <= MAX_MEDIAN_VIRIAL:
+        return []
+    return [
+        f"the stress may be in GPa or kbar, or be a virial: read as eV/Å³, it typically amounts to "
+        f"{median:,.0f} eV per atom, which takes extreme pressure"
+    ]
+
+
+def identity(frame: Frame, moments: Moments) -> bytes:
+    """Equal for the same atoms in any order, to 1e-4 Å, in the same cell and electronic state."""
+    spins = [x for x in (moments.initial, moments.sites) if x is not None]
+    rows = np.column_stack([frame.numbers, frame.positions, *spins]).round(4) + 0.0  # no -0.0
+    digest = hashlib.blake2b(rows[np.lexsort(rows.T)].tobytes(), digest_size=16)
+    digest.update((frame.cell[frame.pbc].round(4) + 0.0).tobytes() + frame.pbc.tobytes())
+    digest.update(" ".join(str(frame.info.get(key)) for key in STATE_KEYS).encode(errors="replace"))
+    return digest.digest()
+
+
+def _closest_contact(frame: Frame) -> str | None:
+    if not len(frame.numbers):
+        raise StructureError("there are no atoms")
+    if not all(np.abs(x).max() <= MAX_COORDINATE for x in (frame.positions, frame.cell)):
+        raise StructureError(f"a coordinate is NaN, infinite or over {MAX_COORDINATE:g} Å")
+    limits = CONTACT_FRACTION * covalent_radii[frame.numbers]
+    found = find_pairs(frame.positions, frame.cell, frame.pbc, 2 * float(limits.max()))
+    if not len(found.pairs):
+        return None
+    lattice = found.basis @ frame.cell
+    points = frame.positions - found.wraps @ lattice
+    first, second = found.pairs.T
+    distances = np.linalg.norm(points[second] - points[first] + found.shifts @ lattice, axis=1)
+    fractions = distances / (limits[first] + limits[second])
+    if fractions[pair := fractions.argmin()] >= 1:
+        return None
+    low, high = sorted(found.pairs[pair])
+    if low == high:
+        return f"atom {_atom(frame, low)} is {distances[pair]:.2f} Å from its own image"
+    return f"atoms {_atom(frame, low)} and {_atom(frame, high)} are {distances[pair]:.2f} Å apart"
+
+
+def _atom(frame: Frame, index: int | np.integer) -> str:
+    return f"{index} ({chemical_symbols[frame.numbers[index]]})"
