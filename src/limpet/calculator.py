@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError, all_changes
+from ase.outputs import Properties, all_outputs
 
 from limpet.errors import StructureError
 from limpet.evaluators.indices import CONDITION_KEYS
 from limpet.potential import ModelSource, load
+from limpet.prediction import ENSEMBLE_EXTRAS, EXTRAS
 
 
 class Calculator(BaseCalculator):
@@ -27,7 +29,8 @@ class Calculator(BaseCalculator):
     ) -> None:
         self.potential = load(model, device=device, dtype=dtype, head=head, direct=direct)
         name, head_name = self.potential.model.name, self.potential.head_name
-        super().__init__({"model": name, "head": head_name, "direct": direct})
+        # `check_state` and `calculate` do the caching.
+        super().__init__({"model": name, "head": head_name, "direct": direct}, use_cache=False)
         self.implemented_properties = ["energy", "free_energy", "energies", "forces"]
         if not direct or "direct_stress" in self.potential.head.targets:
             self.implemented_properties.append("stress")
@@ -35,6 +38,7 @@ class Calculator(BaseCalculator):
             self.implemented_properties.append("energy_uncertainty")
             if uncertainty.ensemble is not None:
                 self.implemented_properties.append("energy_ensemble")
+        self.implemented_properties += self.potential.extras
         self._state: list[Any] | None = None
 
     def _get_name(self) -> str:
@@ -43,6 +47,10 @@ class Calculator(BaseCalculator):
     def todict(self) -> dict[str, Any]:
         """What ASE's trajectories and databases record about the calculator."""
         return dict(self.parameters)
+
+    def export_properties(self) -> Properties:
+        """The results that ASE has names for; it refuses any others."""
+        return Properties({key: value for key, value in self.results.items() if key in all_outputs})
 
     def reset(self) -> None:
         self.atoms, self.results, self._state = None, {}, None
@@ -60,16 +68,20 @@ class Calculator(BaseCalculator):
         atoms = self.atoms if atoms is None else atoms
         if atoms is None:
             raise ValueError("the calculator has no atoms")
-        if system_changes or not self.results:
+        if system_changes or self.check_state(atoms):
             self.reset()
+        extras = [name for name in properties if name in EXTRAS and name not in self.results]
+        if any(name in ENSEMBLE_EXTRAS for name in extras):
+            extras += ENSEMBLE_EXTRAS  # they come from the same passes
+        if extras or not self.results:
             try:
-                (prediction,) = self.potential.predict([atoms])
+                (prediction,) = self.potential.predict([atoms], extras=extras)
             except StructureError as error:
                 raise StructureError(f"cannot evaluate this structure: {error.cause}") from None
             results = {name: value for name, value in vars(prediction).items() if value is not None}
-            self.results = results | {"free_energy": prediction.energy}
+            self.results = self.results | results | {"free_energy": prediction.energy}
             self.atoms, self._state = atoms.copy(), _state(atoms)
-        if "stress" in properties and "stress" not in self.results:
+        if "stress" not in self.results and any(name.startswith("stress") for name in properties):
             raise PropertyNotImplementedError("stress needs a periodic cell with a volume")
 
 

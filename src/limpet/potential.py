@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,24 +13,25 @@ from ase import Atoms
 from limpet.checkpoints import load_model
 from limpet.errors import LimpetError, ModelError, StructureError
 from limpet.evaluators.base import Evaluation, Evaluator
+from limpet.evaluators.batch import Batch
+from limpet.evaluators.extras import with_extras
 from limpet.evaluators.fused import FusedEvaluator
 from limpet.evaluators.indices import Indexer
 from limpet.evaluators.plain import PlainEvaluator
 from limpet.evaluators.repulsion import repulsion
-from limpet.graph.geometry import Floats, Geometry, Integers, volumes
-from limpet.graph.pairs import PairList, Pairs
+from limpet.graph.geometry import Floats, Geometry, Integers
+from limpet.graph.pairs import PairFinder
 from limpet.network.folding import Weights
 from limpet.network.llpr import LLPR
 from limpet.network.model import Model
 from limpet.network.pet import PET
-from limpet.prediction import Prediction
+from limpet.prediction import ENSEMBLE_EXTRAS, EXTRAS, Prediction
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 BATCH_ATOMS = 1_000  # structures are evaluated together up to this size
-SKIN = 0.6  # Å; a pair list serves until an atom has moved half as far
-_VOIGT = ([0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1])
 
 ModelSource = str | os.PathLike[str] | Model
+_Result = TypeVar("_Result")
 
 
 def load(
@@ -45,7 +47,7 @@ def load(
     `head` chooses among the model's levels of theory. With `direct`, forces and stress come from
     the non-conservative heads: faster, but not the energy's gradient.
     """
-    place, precision = _device(device), _dtype(dtype)
+    place, precision = choose_device(device), _dtype(dtype)
     return Potential(
         model if isinstance(model, Model) else load_model(model), place, precision, head, direct
     )
@@ -58,7 +60,7 @@ def _dtype(dtype: str | torch.dtype) -> torch.dtype:
     return DTYPES[name]
 
 
-def _device(device: str | torch.device | None) -> torch.device:
+def choose_device(device: str | torch.device | None) -> torch.device:
     if device is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     name, _, number = str(device).partition(":")
@@ -76,7 +78,7 @@ class Potential:
         self, model: Model, device: torch.device, dtype: torch.dtype, head: str | None, direct: bool
     ) -> None:
         self.model, self.device, self.dtype, self.direct = model, device, dtype, direct
-        self.head_name = _head_name(model, head)
+        self.head_name = model.head_name(head)
         self.head = model.heads[self.head_name]
         if direct and "direct_forces" not in self.head.targets:
             raise ModelError(f"{model.name} has no direct forces in its head {self.head_name!r}")
@@ -88,8 +90,13 @@ class Potential:
             if direct or quantity == "energy"
         }
         names = [target.name for target in self._targets.values()]
-        with torch.no_grad(), torch.inference_mode(False):
-            network = PET(Weights(model.weights, dtype, device), model.hypers, names)
+        # Plain tensors in full precision, whatever mode the caller has put PyTorch in.
+        with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+            weights = {
+                key: weight.clone() if weight.is_inference() else weight.detach()
+                for key, weight in model.weights.items()
+            }
+            network = PET(Weights(weights, dtype, device), model.hypers, names)
         self._evaluator: Evaluator
         if device.type == "cpu" and dtype == torch.float32:
             self._evaluator = FusedEvaluator(network, backward=not direct)
@@ -106,34 +113,57 @@ class Potential:
             self._seeds = energy.scale.numpy()[:, None] * self._last_layers[energy.name][0]
         self._llpr = None if self.head.uncertainty is None else LLPR(self.head.uncertainty)
         self._indexer = Indexer(model)
-        zbl_reach = 0.0 if model.zbl_radii is None else 2 * float(model.zbl_radii.max())
-        self._radius = max(model.hypers.cutoff, zbl_reach)
-        self._pair_list: PairList | None = None
+        self._find_pairs = PairFinder(model.reach)
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts from the model again: the fast path holds raw addresses."""
         return Potential, (self.model, self.device, self.dtype, self.head_name, self.direct)
 
-    def predict(self, structures: Atoms | Iterable[Atoms]) -> list[Prediction]:
-        """One prediction for each structure. The structures are left as they are."""
-        predictions: list[Prediction] = []
+    @property
+    def extras(self) -> tuple[str, ...]:
+        """What `predict` can add on request, with this model."""
+        if self._llpr is None:
+            return ()
+        has_spread = self._llpr.members is not None and not self.direct
+        return tuple(name for name in EXTRAS if has_spread or name not in ENSEMBLE_EXTRAS)
+
+    def predict(
+        self, structures: Atoms | Iterable[Atoms], *, extras: str | Collection[str] = ()
+    ) -> list[Prediction]:
+        """One prediction for each structure. The structures are left as they are.
+
+        `extras` names further fields to fill, such as "forces_uncertainty".
+        """
+        extras = (extras,) if isinstance(extras, str) else tuple(extras)
+        for name in extras:
+            if name not in EXTRAS:
+                raise LimpetError(f"the extras are {', '.join(EXTRAS)}; there is no {name!r}")
+            if name not in self.extras:
+                needs = "an ensemble, and direct=False" if self._llpr else "`limpet calibrate`"
+                raise ModelError(f"{self.model.name} has no {name}: that needs {needs}")
+        return list(self._stream(structures, partial(self._predict, extras=extras)))
+
+    def energies_and_features(
+        self, structures: Atoms | Iterable[Atoms]
+    ) -> Iterator[tuple[float, int, Floats]]:
+        """Each structure's energy, size and summed last-layer features, with no backward pass."""
+        return self._stream(structures, self._featurize)
+
+    def _stream(
+        self,
+        structures: Atoms | Iterable[Atoms],
+        evaluate: Callable[[Sequence[Atoms]], list[_Result]],
+    ) -> Iterator[_Result]:
+        done = 0
         for batch in _batches([structures] if isinstance(structures, Atoms) else structures):
             try:
                 with self._lock:
-                    predictions += self._predict(batch)
+                    results = evaluate(batch)
             except StructureError as error:
-                raise StructureError(error.cause, len(predictions) + (error.index or 0)) from None
-        return predictions
-
-    def _pairs(self, geometry: Geometry) -> Pairs:
-        known = self._pair_list
-        if known is None or not known.covers(geometry, self._radius):
-            # A skin only pays when the same atoms come back.
-            again = known is not None and np.array_equal(known.geometry.starts, geometry.starts)
-            known = self._pair_list = None
-            known = self._pair_list = PairList.search(geometry, self._radius + SKIN * again)
-        return known.measure(geometry)
+                raise StructureError(error.cause, done + (error.index or 0)) from None
+            done += len(batch)
+            yield from results
 
     def _output(self, quantity: str, evaluation: Evaluation, rows: Integers) -> Floats:
         """(atoms, outputs), scaled."""
@@ -142,58 +172,65 @@ class Potential:
         values = np.einsum("af,of->ao", evaluation.features[target.name], weight) + bias
         return values * target.scale.numpy()[rows, None]
 
-    def _predict(self, structures: Sequence[Atoms]) -> list[Prediction]:
+    def _evaluate(self, structures: Sequence[Atoms], seeds: Floats | None) -> Batch:
         geometry = Geometry.of(structures)
         indices = self._indexer(structures)
-        rows, firsts = indices["element"], geometry.starts[:-1]
-        pairs = self._pairs(geometry)
-        evaluation = self._evaluator.evaluate(pairs, indices, self._seeds)
+        pairs, rows = self._find_pairs(geometry), indices["element"]
+        evaluation = self._evaluator.evaluate(pairs, indices, seeds)
 
         energies = self._output("energy", evaluation, rows)[:, 0] + self.head.offsets.numpy()[rows]
         forces, virials = evaluation.forces, evaluation.virials
-        if forces is None:
-            forces = self._output("direct_forces", evaluation, rows)
-            means = np.add.reduceat(forces, firsts) / np.diff(geometry.starts)[:, None]
-            forces -= means[geometry.structure_of_atom]
-            if "direct_stress" in self._targets:
-                virials = self._output("direct_stress", evaluation, rows).reshape(-1, 3, 3)
         if self.model.zbl_radii is not None:
             numbers = np.array(self.model.elements)[rows]
             core = repulsion(pairs, numbers, self.model.zbl_radii.numpy()[rows])
-            energies, forces = energies + core[0], forces + core[1]
-            virials = None if virials is None else virials + core[2]
-        finite = np.isfinite(energies) & np.isfinite(forces).all(axis=1)
+            energies += core[0]
+            if forces is not None and virials is not None:
+                forces, virials = forces + core[1], virials + core[2]
+        if self.direct:
+            forces = self._output("direct_forces", evaluation, rows)
+            means = (
+                np.add.reduceat(forces, geometry.starts[:-1]) / np.diff(geometry.starts)[:, None]
+            )
+            forces -= means[geometry.structure_of_atom]
+            if "direct_stress" in self._targets:
+                virials = self._output("direct_stress", evaluation, rows).reshape(-1, 3, 3)
+
+        finite = np.isfinite(energies if forces is None else energies + forces.sum(axis=1))
         if not finite.all():
             index, atom = geometry.locate(int(finite.argmin()))
             raise StructureError(f"the model's result for atom {atom} is not finite", index)
+        # The last column only carries a bias.
+        features = evaluation.features[self._targets["energy"].name][:, :-1]
+        return Batch(geometry, pairs, indices, features, energies, forces, virials)
 
-        totals = np.add.reduceat(energies, firsts)
+    def _featurize(self, structures: Sequence[Atoms]) -> list[tuple[float, int, Floats]]:
+        batch = self._evaluate(structures, None)
+        totals, sizes = batch.total_energies().tolist(), map(len, structures)
+        return list(zip(totals, sizes, batch.total_features(), strict=True))
+
+    def _predict(self, structures: Sequence[Atoms], extras: Collection[str]) -> list[Prediction]:
+        batch = self._evaluate(structures, self._seeds)
+        assert batch.forces is not None
+        totals = batch.total_energies()
+        stresses = None if batch.virials is None else batch.geometry.stresses(batch.virials)
         sigmas = deviations = None
         if self._llpr is not None:
-            features = evaluation.features[self._targets["energy"].name][:, :-1]
-            sums = np.array(
-                [part.sum(axis=0, dtype=np.float64) for part in np.split(features, firsts[1:])]
-            )
-            sigmas, deviations = self._llpr.sigma(sums), self._llpr.deviations(sums)
-        stresses = _stresses(virials, geometry)
-        return [
+            features = batch.total_features()
+            sigmas, deviations = self._llpr.sigma(features), self._llpr.deviations(features)
+        predictions = [
             Prediction(
                 energy=float(totals[n]),
-                energies=energies[first : geometry.starts[n + 1]],
-                forces=forces[first : geometry.starts[n + 1]],
-                stress=stresses[n],
+                energies=batch.energies[atoms],
+                forces=batch.forces[atoms],
+                stress=None if stresses is None else stresses[n],
                 energy_uncertainty=None if sigmas is None else float(sigmas[n]),
                 energy_ensemble=None if deviations is None else totals[n] + deviations[n],
             )
-            for n, first in enumerate(firsts)
+            for n, atoms in enumerate(batch.geometry.slices)
         ]
-
-
-def _head_name(model: Model, head: str | None) -> str:
-    for name in (model.default_head,) if head is None else (head, f"energy/{head}"):
-        if name in model.heads:
-            return name
-    raise ModelError(f"{model.name} has no head {head!r}; it has {', '.join(model.heads)}")
+        if extras and self._llpr is not None:
+            return with_extras(predictions, extras, batch, self._llpr, self._evaluator)
+        return predictions
 
 
 def _batches(structures: Iterable[Atoms]) -> Iterator[list[Atoms]]:
@@ -209,17 +246,3 @@ def _batches(structures: Iterable[Atoms]) -> Iterator[list[Atoms]]:
         size += len(atoms)
     if batch:
         yield batch
-
-
-def _stresses(virials: Floats | None, geometry: Geometry) -> list[Floats | None]:
-    """In Voigt order, for the structures that have a volume."""
-    if virials is None:
-        return [None] * len(geometry.cells)
-    totals = np.add.reduceat(virials, geometry.starts[:-1])
-    voigt = (totals + totals.swapaxes(1, 2))[:, *_VOIGT] / 2
-    return [
-        row / volume if volume > 0 and periodic.any() else None
-        for row, volume, periodic in zip(
-            voigt, volumes(geometry.cells), geometry.periodic, strict=True
-        )
-    ]

@@ -5,14 +5,26 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+Floats = NDArray[np.float64]
+
+# The fields that cost more than the prediction itself, and so are filled only on request.
+ENSEMBLE_EXTRAS = ("forces_uncertainty", "forces_ensemble", "stress_uncertainty", "stress_ensemble")
+EXTRAS = ("energies_uncertainty", *ENSEMBLE_EXTRAS)
+
 
 @dataclass(frozen=True)
 class Prediction:
     """In ASE's units and signs, as float64. A quantity that does not exist is None."""
 
     energy: float  # eV
-    energies: NDArray[np.float64]  # (atoms,), eV
-    forces: NDArray[np.float64]  # (atoms, 3), eV/Å
-    stress: NDArray[np.float64] | None  # (6,) in Voigt order, eV/Å³; needs a periodic cell
+    energies: Floats  # (atoms,), eV
+    forces: Floats  # (atoms, 3), eV/Å
+    stress: Floats | None  # (6,) in Voigt order, eV/Å³; needs a periodic cell
     energy_uncertainty: float | None  # eV, one standard deviation of `energy`
-    energy_ensemble: NDArray[np.float64] | None  # (members,), eV; its mean is `energy`
+    energy_ensemble: Floats | None  # (members,), eV; its mean is `energy`
+    # The extras:
+    energies_uncertainty: Floats | None = None  # (atoms,), eV
+    forces_uncertainty: Floats | None = None  # (atoms, 3), the members' standard deviation
+    forces_ensemble: Floats | None = None  # (atoms, 3, members); its mean is `forces`
+    stress_uncertainty: Floats | None = None  # (6,)
+    stress_ensemble: Floats | None = None  # (6, members)

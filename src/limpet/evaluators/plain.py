@@ -73,7 +73,8 @@ class PlainEvaluator:
     def evaluate(
         self, pairs: Pairs, indices: Mapping[Index, Integers], seeds: Floats | None
     ) -> Evaluation:
-        with torch.inference_mode(False), torch.set_grad_enabled(seeds is not None):
+        full_precision = torch.autocast(self._device.type, enabled=False)
+        with full_precision, torch.inference_mode(False), torch.set_grad_enabled(seeds is not None):
             return self._evaluate(pairs, indices, seeds)
 
     def _evaluate(

@@ -1,9 +1,13 @@
-"""The ZBL core, summed over the pairs within its own range."""
+"""The ZBL core, summed over the pairs within its own range.
+
+It is part of the energy and of the energy's derivatives. The direct heads learn the whole force
+and stress, core included, as metatrain's do, so nothing is added to them.
+
+This is NumPy because PyTorch's threads would spin beside the fused path's, and hang after a fork.
+"""
 
 import numpy as np
-import torch
 
-from limpet.evaluators.plain import sum_over_pairs
 from limpet.graph.geometry import Floats
 from limpet.graph.pairs import Pairs, centers_of, vectors_of
 from limpet.network.zbl import zbl
@@ -11,23 +15,19 @@ from limpet.network.zbl import zbl
 
 def repulsion(pairs: Pairs, numbers: np.ndarray, radii: Floats) -> tuple[Floats, Floats, Floats]:
     """Per-atom energies, forces and virials, from each atom's atomic number and ZBL radius."""
-    close = np.flatnonzero(pairs.distances < 2 * radii.max())
-    centers, neighbors = centers_of(pairs, close), pairs.neighbors[close].astype(np.int64)
-    reach = radii[centers] + radii[neighbors]
-    inside = pairs.distances[close] < reach
-    close, centers, neighbors, reach = (a[inside] for a in (close, centers, neighbors, reach))
+    near = np.flatnonzero(pairs.distances < 2 * radii.max())
+    reaches = radii[centers_of(pairs, near)] + radii[pairs.neighbors[near]]
+    inside = pairs.distances[near] < reaches
+    close, reach = near[inside], reaches[inside]
+    centers, neighbors = centers_of(pairs, close), pairs.neighbors[close]
 
-    charges = numbers.astype(np.float64)
-    r, z_i, z_j, ends, vectors, i, j = map(
-        torch.from_numpy,
-        (
-            *(pairs.distances[close], charges[centers], charges[neighbors], reach),
-            *(vectors_of(pairs, close, centers), centers, neighbors),
-        ),
-    )
-    energy, slope = zbl(r, z_i, z_j, ends)
-    # Every pair is listed from both of its ends, and each end takes half.
-    gradient = (slope / (2 * r))[:, None] * vectors
-    forces, virials = sum_over_pairs(len(numbers), i, j, vectors, gradient)
-    energies = np.bincount(centers, energy.numpy() / 2, len(numbers)).astype(np.float64)
-    return energies, forces.numpy(), virials.numpy()
+    charges, r = numbers.astype(np.float64), pairs.distances[close]
+    vectors = vectors_of(pairs, close, centers)
+    energy, slope = zbl(r, charges[centers], charges[neighbors], reach)
+    # Every pair is listed from both of its ends. Each end takes its own force and half the rest.
+    pulls = (slope / r)[:, None] * vectors
+    halves = (pulls[:, :, None] * vectors[:, None, :] / 2).reshape(-1, 9)
+    sums = np.zeros((len(numbers), 13))
+    owners, firsts = np.unique(centers, return_index=True)
+    sums[owners] = np.add.reduceat(np.column_stack([energy / 2, pulls, halves]), firsts)
+    return sums[:, 0].copy(), sums[:, 1:4].copy(), sums[:, 4:].reshape(-1, 3, 3).copy()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from ase import Atoms
@@ -15,6 +16,7 @@ Integers = NDArray[np.int32]
 
 MAX_ATOMS = 5_000_000
 MAX_COORDINATE = 1e8  # Å; float64 resolves 1e-8 Å out there
+_VOIGT = ([0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1])
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,24 @@ class Geometry:
     def structure_of_atom(self) -> Integers:
         return np.repeat(np.arange(len(self.cells), dtype=np.int32), np.diff(self.starts))
 
+    @property
+    def slices(self) -> list[slice]:
+        """The atoms of each structure."""
+        return [slice(*ends) for ends in pairwise(self.starts.tolist())]
+
     def locate(self, atom: int) -> tuple[int, int]:
         """An atom's structure, and its place in that structure."""
         structure = int(self.structure_of_atom[atom])
         return structure, int(atom - self.starts[structure])
+
+    def stresses(self, virials: Floats) -> list[Floats | None]:
+        """From (atoms, 3, 3) strain derivatives to Voigt order; None without a periodic volume."""
+        totals = np.add.reduceat(virials, self.starts[:-1])
+        voigt = (totals + totals.swapaxes(1, 2))[:, *_VOIGT] / 2
+        return [
+            row / volume if volume > 0 and periodic.any() else None
+            for row, volume, periodic in zip(voigt, volumes(self.cells), self.periodic, strict=True)
+        ]
 
 
 def _fault(atoms: Atoms) -> str | None:

@@ -1,6 +1,7 @@
 """All ordered pairs within a fixed radius, sorted by centre, and reusable while atoms move."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from limpet.kernels.jit import compiled, helper
 from limpet.kernels.threads import share
 
 SAME_SPOT = 1e-6  # Å
+SKIN = 0.6  # Å; a pair list serves until an atom has moved half as far
+MAX_PAIRS = 2**31 - 1  # ordered; they are numbered in int32
 _PAIRS_PER_PIECE = 16_000  # of work for one thread
 
 
@@ -120,6 +123,8 @@ class PairList:
             except StructureError as error:
                 raise StructureError(error.cause, index) from None
             found[-1].pairs[...] += first
+        if 2 * sum(len(part.pairs) for part in found) > MAX_PAIRS:
+            raise StructureError(f"it has over {MAX_PAIRS:,} pairs within the cutoff", 0)
         half = np.concatenate([part.pairs for part in found])
         half_shifts = np.concatenate([part.shifts for part in found])
         counts = np.bincount(half.ravel(), minlength=len(geometry.positions))
@@ -133,7 +138,7 @@ class PairList:
 
     @cached_property
     def _inverse_boxes(self) -> Floats:
-        return np.linalg.inv(_boxes(self.geometry))
+        return np.asarray(np.linalg.inv(_boxes(self.geometry)), dtype=np.float64)
 
     def covers(self, geometry: Geometry, cutoff: float) -> bool:
         """Whether every pair within `cutoff` in another geometry is on this list."""
@@ -161,11 +166,33 @@ class PairList:
         pairs = Pairs(*self.topology, points, lattices, structures, distances)
         over_atoms(_measure, pairs)
         if len(distances) and distances.min() < SAME_SPOT:
-            closest = distances.argmin(keepdims=True)
+            closest = np.array([distances.argmin()])
             index, first = geometry.locate(centers_of(pairs, closest)[0])
             _, second = geometry.locate(pairs.neighbors[closest[0]])
             raise StructureError(f"atoms {first} and {second} are on the same spot", index)
         return pairs
+
+
+class PairFinder:
+    """Finds the pairs within `cutoff`, from its last list for as long as that holds them all."""
+
+    def __init__(self, cutoff: float) -> None:
+        self._cutoff = cutoff
+        self._list: PairList | None = None
+
+    def __call__(self, geometry: Geometry) -> Pairs:
+        if self._list is None or not self._list.covers(geometry, self._cutoff):
+            # A skin only pays when the same atoms come back.
+            again = self._list and np.array_equal(self._list.geometry.starts, geometry.starts)
+            self._list = None  # so that two lists are never in memory at once
+            self._list = self._search(geometry, skin=bool(again))
+        return self._list.measure(geometry)
+
+    def _search(self, geometry: Geometry, skin: bool) -> PairList:
+        if skin:
+            with suppress(StructureError):  # the skin alone must not take a structure over a limit
+                return PairList.search(geometry, self._cutoff + SKIN)
+        return PairList.search(geometry, self._cutoff)
 
 
 def _boxes(geometry: Geometry) -> Floats:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from limpet.errors import ModelError
 from limpet.network.hypers import Hypers
 
 # The quantities that a head may predict, and how many numbers each has per atom.
@@ -58,6 +59,19 @@ class Model:
     @property
     def name(self) -> str:
         return str(self.provenance.get("name", "unnamed model"))
+
+    @property
+    def reach(self) -> float:
+        """The longest distance at which two atoms see each other directly, in Å."""
+        zbl = 0.0 if self.zbl_radii is None else 2 * float(self.zbl_radii.max())
+        return max(self.hypers.cutoff, zbl)
+
+    def head_name(self, head: str | None) -> str:
+        """The full name of a head, or of the default one. "pbe" stands for "energy/pbe"."""
+        for name in (self.default_head,) if head is None else (head, f"energy/{head}"):
+            if name in self.heads:
+                return name
+        raise ModelError(f"{self.name} has no head {head!r}; it has {', '.join(self.heads)}")
 
     @property
     def target_sizes(self) -> dict[str, int]:

@@ -1,22 +1,24 @@
 """The Ziegler-Biersack-Littmark repulsion between nuclei, switched off smoothly at a range."""
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
 
 _COULOMB = 14.399645478425668  # eV Å
 _AMPLITUDES = (0.02817, 0.28022, 0.50986, 0.18175)
 _DECAYS = (0.20162, 0.40290, 0.94229, 3.19980)
 
 
-def _screened_coulomb(r: Tensor, strength: Tensor, length: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _screened_coulomb(r: Floats, strength: Floats, length: Floats) -> tuple[Floats, Floats, Floats]:
     """U and its first two derivatives."""
-    rates = r.new_tensor(_DECAYS)[:, None] / length
-    terms = strength / r * r.new_tensor(_AMPLITUDES)[:, None] * torch.exp(-rates * r)
+    rates = np.array(_DECAYS)[:, None] / length
+    terms = strength / r * np.array(_AMPLITUDES)[:, None] * np.exp(-rates * r)
     falls = rates + 1 / r  # minus the logarithmic derivative of each term
     return terms.sum(0), -(terms * falls).sum(0), (terms * (falls**2 + 1 / r**2)).sum(0)
 
 
-def zbl(r: Tensor, z_i: Tensor, z_j: Tensor, reach: Tensor) -> tuple[Tensor, Tensor]:
+def zbl(r: Floats, z_i: Floats, z_j: Floats, reach: Floats) -> tuple[Floats, Floats]:
     """The energy (eV) and its slope (eV/Å) of pairs at distances `r` below their `reach`."""
     strength, length = _COULOMB * z_i * z_j, 0.46850 / (z_i**0.23 + z_j**0.23)
     energy, slope, _ = _screened_coulomb(r, strength, length)

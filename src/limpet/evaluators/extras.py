@@ -1,0 +1,60 @@
+"""The uncertainties that are computed only on request: per atom, and of forces and stress."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from limpet.evaluators.base import Evaluator
+from limpet.evaluators.batch import Batch
+from limpet.graph.geometry import Floats
+from limpet.network.llpr import LLPR
+from limpet.prediction import ENSEMBLE_EXTRAS, Prediction
+
+
+def with_extras(
+    predictions: list[Prediction],
+    extras: Collection[str],
+    batch: Batch,
+    llpr: LLPR,
+    evaluator: Evaluator,
+) -> list[Prediction]:
+    """The batch's predictions, with the fields that `extras` names."""
+    slices = batch.geometry.slices
+    found: list[dict[str, Floats]] = [{} for _ in predictions]
+    if "energies_uncertainty" in extras:
+        sigmas = llpr.atomic_sigma(batch.features)
+        for fields, atoms in zip(found, slices, strict=True):
+            fields["energies_uncertainty"] = sigmas[atoms]
+    if llpr.members is not None and any(name in ENSEMBLE_EXTRAS for name in extras):
+        forces, stresses = _deviations(batch, llpr.members, evaluator)
+        for n, (fields, prediction) in enumerate(zip(found, predictions, strict=True)):
+            fields["forces_uncertainty"] = forces[slices[n]].std(axis=-1)
+            fields["forces_ensemble"] = prediction.forces[..., None] + forces[slices[n]]
+            if prediction.stress is not None:
+                fields["stress_uncertainty"] = stresses[n].std(axis=-1)
+                fields["stress_ensemble"] = prediction.stress[:, None] + stresses[n]
+    return [
+        replace(prediction, **{name: fields.get(name) for name in extras})  # type: ignore[arg-type]
+        for prediction, fields in zip(predictions, found, strict=True)
+    ]
+
+
+def _deviations(batch: Batch, members: Floats, evaluator: Evaluator) -> tuple[Floats, Floats]:
+    """Each member's forces and stress less the mean: (atoms, 3, members), (structures, 6, members).
+
+    Differentiating the deviation, not the member, keeps a small spread above float32's noise.
+    """
+    forces = np.empty((len(batch.energies), 3, len(members)))
+    stresses = np.zeros((len(batch.geometry.cells), 6, len(members)))
+    # The same for every element, and nothing on the column that carries the bias.
+    seeds = np.zeros((batch.indices["element"].max() + 1, members.shape[1] + 1))
+    for number, member in enumerate(members):
+        seeds[:, :-1] = member
+        evaluation = evaluator.evaluate(batch.pairs, batch.indices, seeds)
+        assert evaluation.forces is not None and evaluation.virials is not None
+        forces[..., number] = evaluation.forces
+        for n, stress in enumerate(batch.geometry.stresses(evaluation.virials)):
+            if stress is not None:
+                stresses[n, :, number] = stress
+    return forces, stresses
