@@ -10,7 +10,7 @@ class ModelError(LimpetError):
 
 
 class StructureError(LimpetError, ValueError):
-    """A structure cannot be evaluated. `index` is its place in the input, when there are several."""
+    """A structure cannot be evaluated. `index` is its place in the input, if there are several."""
 
     def __init__(self, cause: str, index: int | None = None) -> None:
         super().__init__(cause if index is None else f"structure {index}: {cause}")

@@ -19,7 +19,7 @@ _EDGES_PER_ATOM = 5
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Per atom. The derivatives are those of the sum of `seeds` times the first target's features."""
+    """Per atom. Derivatives are of the sum of `seeds` times the first target's features."""
 
     features: dict[str, NDArray[np.floating]]  # by target, (atoms, features)
     forces: Floats | None = None  # (atoms, 3)
@@ -30,7 +30,7 @@ class Evaluator(Protocol):
     def evaluate(
         self, pairs: Pairs, indices: Mapping[Index, Integers], seeds: Floats | None
     ) -> Evaluation:
-        """`indices` are per atom, and `seeds` (elements, features); None asks for no derivatives."""
+        """`indices` are per atom. `seeds` are (elements, features), or None for no derivatives."""
 
 
 def cutoffs_of(hypers: Hypers) -> Cutoffs:

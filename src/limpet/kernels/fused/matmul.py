@@ -63,7 +63,7 @@ def _panel_product(panel: int) -> Any:
         out_stride: int,
     ) -> None:
         """Steps lead from one input to the next, and strides from one row to the next."""
-        upcoming = advance(weights, inputs * panel)
+        upcoming = advance(weights, inputs * weight_step)
         for row in range(0, rows, _TILE_ROWS):
             # A short last tile repeats its last row.
             last = rows - 1
@@ -81,9 +81,9 @@ def _panel_product(panel: int) -> Any:
             x2, x3 = advance(x, r2 * x_stride), advance(x, r3 * x_stride)
             x4, x5 = advance(x, r4 * x_stride), advance(x, r5 * x_stride)
             # The first tiles fetch the next panel, one line a step.
-            ahead = advance(upcoming, (row // _TILE_ROWS) % (panel // LANES) * inputs * LANES)
+            ahead = advance(upcoming, (row // _TILE_ROWS) % (panel // LANES) * LANES)
             for k in range(inputs):
-                prefetch(ahead, k * LANES)
+                prefetch(ahead, k * weight_step)
                 w, at = load(weights, k * weight_step), k * x_step
                 c0 += w * x0[at]
                 c1 += w * x1[at]
