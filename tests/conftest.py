@@ -13,3 +13,11 @@ def shared_data() -> Path:
     if not Path(folder).is_dir():
         pytest.skip(f"needs third-party data: LIMPET_TEST_DATA={folder} is not a folder")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_data_cache(tmp_path_factory):
+    """Keep parsed data sets out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LIMPET_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

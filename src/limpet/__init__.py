@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from limpet.potential import Potential, load
     from limpet.prediction import Prediction
     from limpet.protocols.mad import benchmark
+    from limpet.training.calibration import calibrate
+    from limpet.training.run import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,8 +23,10 @@ __all__ = [
     "Prediction",
     "StructureError",
     "benchmark",
+    "calibrate",
     "evaluate",
     "load",
+    "train",
 ]
 
 # Imported on first use, so that `limpet --help` does not wait for PyTorch.
@@ -31,8 +35,10 @@ _MODULES = {
     "Potential": "potential",
     "Prediction": "prediction",
     "benchmark": "protocols.mad",
+    "calibrate": "training.calibration",
     "evaluate": "evaluation.scoring",
     "load": "potential",
+    "train": "training.run",
 }
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from limpet import LimpetError, __version__
-from limpet.cli import benchmark, evaluate, inspect, models, predict
+from limpet.cli import benchmark, calibrate, evaluate, inspect, models, predict, train
 
 INTERRUPTED = 130  # the shell's exit status for Ctrl-C
 
@@ -22,6 +22,8 @@ app = typer.Typer(
     rich_markup_mode=None,  # file names may hold [brackets], and Rich is slow to import
 )
 app.command()(predict.predict)
+app.command()(train.train)
+app.command()(calibrate.calibrate)
 app.command()(evaluate.evaluate)
 app.command()(benchmark.benchmark)
 app.command()(inspect.inspect)

@@ -25,7 +25,7 @@ ModelArgument = Annotated[
 @app.command("list")
 def list_models() -> None:
     """List the published models and which are on this machine. Needs no network."""
-    from limpet.checkpoints.hub import find_cached
+    from limpet.checkpoints.hub import STARTER, find_cached
     from limpet.checkpoints.published import PUBLISHED, Release, level_of
 
     rows = [("name", "version", "level of theory", "on this machine")]
@@ -37,6 +37,7 @@ def list_models() -> None:
             rows.append((release.label if index else name, version, theory, cached))
         if not entry.versions:
             rows.append((f"{name}@X.Y.Z", "not pinned", entry.level.theory, ""))
+    rows.append((STARTER, "built in", "PBE; for trying limpet out", "yes"))
     _print_columns(rows)
 
 

@@ -1,0 +1,108 @@
+"""Atoms trained per second, on energies, forces and stresses: `limpet train` and `mtt train`."""
+
+import json
+import re
+import shutil
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import ase.io
+
+from common import Work, add_choice, add_data, data_file, make_parser, require_prepared, table
+
+STRUCTURES = "broad-pbe/train.xyz.gz"
+FRAMES = {"xs": 320, "s": 96}
+BATCH = 16  # structures
+EPOCHS = 3
+WIDTHS = {"xs": (128, 2, 7.5, 8), "s": (256, 3, 8.0, 16)}
+
+
+def limpet_seconds(work: Work, folder: Path, size: str, atoms: int) -> float:
+    """Of an epoch after the first, with its validations."""
+    options = {
+        "data": {"path": "train.xyz", "validation": "validation.xyz"},
+        "output": "limpet.safetensors",
+        "size": size,
+        "epochs": EPOCHS,
+        "batch_atoms": round(atoms * BATCH / FRAMES[size]),
+        "optimizer": "adamw",
+        "learning_rate": 1e-3,
+        "loss": {"kind": "rmse"},
+    }
+    (folder / "limpet.yaml").write_text(json.dumps(options))
+    outcome = work.run("limpet", "-m", "limpet", "train", folder / "limpet.yaml")
+    outcome.announce(f"limpet train, {size}")
+    history = json.loads((folder / "limpet.summary.json").read_text())["history"]
+    first, last = next(entry for entry in history if entry["epoch"]), history[-1]
+    per_step = (last["seconds"] - first["seconds"]) / (last["steps"] - first["steps"])
+    return per_step * last["steps"] / EPOCHS
+
+
+def mtt_seconds(work: Work, folder: Path, size: str) -> float:
+    """The same, from the times in its log."""
+    width, layers, cutoff, neighbors = WIDTHS[size]
+    model = {"d_pet": width, "d_head": width, "d_node": 4 * width, "d_feedforward": 2 * width}
+    model |= {"num_heads": 8, "num_gnn_layers": layers, "num_attention_layers": 1}
+    model |= {"cutoff": cutoff, "num_neighbors_adaptive": neighbors}
+    model |= {"adaptive_cutoff_method": "grid", "cutoff_width_adaptive": 0.5}
+    training = {"num_epochs": EPOCHS, "batch_size": BATCH, "learning_rate": 1e-3, "log_interval": 1}
+
+    def dataset(name: str) -> dict[str, Any]:
+        energy = {"key": "energy", "unit": "eV", "forces": True, "stress": True}
+        systems = {"read_from": str(folder / name), "length_unit": "angstrom"}
+        return {"systems": systems, "targets": {"energy": energy}}
+
+    options = {
+        "architecture": {"name": "pet", "model": model, "training": training},
+        "training_set": dataset("train.xyz"),
+        "validation_set": dataset("validation.xyz"),
+        "test_set": 0.0,
+        "device": "cpu",
+    }
+    (folder / "mtt.yaml").write_text(json.dumps(options))
+    arguments = ("train", folder / "mtt.yaml", "-o", folder / "mtt.pt")
+    outcome = work.run("upet", "-m", "metatrain", *arguments)
+    outcome.announce(f"mtt train, {size}")
+    stamps = re.findall(r"\[([\d-]+ [\d:]+)\].*Epoch:", outcome.output)
+    first, *_, last = map(datetime.fromisoformat, stamps)
+    return (last - first).total_seconds() / (len(stamps) - 1)
+
+
+def measure(work: Work, size: str, source: Path) -> dict[str, Any]:
+    folder = work.folder / "scratch" / f"training-{size}"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    frames = ase.io.read(source, ":")
+    frames = frames[:: len(frames) // FRAMES[size]][: FRAMES[size]]
+    ase.io.write(folder / "train.xyz", frames)
+    ase.io.write(folder / "validation.xyz", frames[:2])  # so few that validation hardly counts
+    atoms = sum(map(len, frames))
+    ours, theirs = limpet_seconds(work, folder, size, atoms), mtt_seconds(work, folder, size)
+    return {
+        "model": size,
+        "atoms": atoms,
+        "limpet": atoms / ours,
+        "metatrain": atoms / theirs,
+        "ratio": theirs / ours,
+    }
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    add_data(parser)
+    add_choice(parser, "--models", tuple(FRAMES))
+    arguments = parser.parse_args()
+    work, source = require_prepared(arguments.work), data_file(arguments.data, STRUCTURES)
+    records = [measure(work, size, source) for size in arguments.models]
+    rows = [
+        [r["model"].upper(), round(r["limpet"]), round(r["metatrain"]), f"{r['ratio']:.1f}"]
+        for r in records
+    ]
+    work.report(
+        "training", records, table(["atoms per second", "limpet", "metatrain", "ratio"], rows)
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Fit, fine-tune and calibrate models."""

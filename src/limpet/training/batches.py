@@ -1,0 +1,86 @@
+"""A batch of labelled frames with its graph, rotated at random for training."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import ortho_group
+
+from limpet.errors import StructureError
+from limpet.evaluators.base import cutoffs_of
+from limpet.evaluators.indices import Indexer
+from limpet.evaluators.repulsion import repulsion
+from limpet.graph.edges import Edges, select_edges
+from limpet.graph.geometry import Floats, Geometry, Integers, volumes
+from limpet.graph.pairs import PairList, Pairs
+from limpet.io.dataset import Dataset
+from limpet.io.structures import frame_error
+from limpet.kernels.ops import Index
+from limpet.network.model import Model
+from limpet.training.sources import Indices
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Labels are NaN where they are missing. Virials are stress times volume."""
+
+    geometry: Geometry
+    pairs: Pairs
+    edges: Edges
+    indices: Mapping[Index, Integers]
+    sources: Indices  # (structures,)
+    energies: Floats  # (structures,)
+    forces: Floats  # (atoms, 3)
+    virials: Floats  # (structures, 3, 3)
+    core: tuple[Floats, Floats, Floats] | None  # ZBL's energies, forces and virials, per atom
+
+
+def random_orientations(count: int, seed: Sequence[int]) -> Floats:
+    """(count, 3, 3) rotations, half of them with an inversion."""
+    random = np.random.default_rng(list(seed))
+    return np.reshape(ortho_group.rvs(3, size=count, random_state=random), (count, 3, 3))
+
+
+class Batcher:
+    def __init__(self, model: Model) -> None:
+        self._model, self._indexer = model, Indexer(model)
+        self._cutoffs = cutoffs_of(model.hypers)
+
+    def __call__(
+        self, datasets: Sequence[Dataset], picks: Indices, orientations: Floats | None = None
+    ) -> Batch:
+        """`picks` are rows of (place in `datasets`, frame, atoms)."""
+        frames = [(datasets[source], frame) for source, frame, _ in picks.tolist()]
+        try:
+            return self._build(frames, picks[:, 0], orientations)
+        except StructureError as error:
+            dataset, frame = frames[error.index or 0]
+            raise frame_error(dataset.name, frame, error.cause) from None
+
+    def _build(
+        self, frames: list[tuple[Dataset, int]], sources: Indices, orientations: Floats | None
+    ) -> Batch:
+        structures = [dataset.structures([frame])[0] for dataset, frame in frames]
+        geometry = Geometry.of(structures)
+        forces = np.concatenate([d.forces[d.starts[n] : d.starts[n + 1]] for d, n in frames])
+        virials = np.array([dataset.stresses[frame] for dataset, frame in frames])
+        virials *= volumes(geometry.cells)[:, None, None]
+        if orientations is not None:
+            of_atoms = orientations[geometry.structure_of_atom]
+            positions, forces = (
+                np.einsum("ax,axy->ay", vectors, of_atoms)
+                for vectors in (geometry.positions, forces)
+            )
+            cells = geometry.cells @ orientations
+            geometry = Geometry(positions, cells, geometry.periodic, geometry.starts)
+            virials = orientations.swapaxes(1, 2) @ virials @ orientations
+
+        model, indices = self._model, self._indexer(structures)
+        pairs = PairList.search(geometry, model.reach).measure(geometry)
+        core = None
+        if model.zbl_radii is not None:
+            rows = indices["element"]
+            core = repulsion(pairs, np.array(model.elements)[rows], model.zbl_radii.numpy()[rows])
+        energies = np.array([dataset.energies[frame] for dataset, frame in frames])
+        edges = select_edges(pairs, self._cutoffs)
+        return Batch(geometry, pairs, edges, indices, sources, energies, forces, virials, core)

@@ -1,0 +1,139 @@
+"""From a batch to its summed errors, and from those to the loss."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from limpet.evaluators.trainable import FusedOutputs, Outputs, plain_outputs
+from limpet.graph.geometry import volumes
+from limpet.graph.motion import differentiable_forces
+from limpet.network.folding import Weights, apply
+from limpet.network.model import Model
+from limpet.network.pet import PET
+from limpet.training.baseline import Baseline
+from limpet.training.batches import Batch
+from limpet.training.config import LossOptions
+from limpet.training.parameters import OFFSET_SHIFTS, Parameters
+from limpet.training.sources import Source
+
+QUANTITIES = ("energy", "forces", "stress", "direct_forces", "direct_stress")
+# A batch's errors are summed to (heads, quantities, these three). Only the first has a gradient.
+PENALTY, ABSOLUTE, COUNT = range(3)
+_SHIFT_UNIT = 3.0  # eV, so that offsets move fast enough at the weights' learning rate
+_VOIGT = [0, 4, 8, 5, 2, 1]  # of a flattened 3 × 3 tensor
+_SMOOTHING = 1e-3  # eV or eV/Å; the absolute error is rounded off below this
+
+
+class Objective(torch.nn.Module):
+    def __init__(
+        self,
+        model: Model,
+        sources: Sequence[Source],
+        baseline: Baseline,
+        parameters: Parameters,
+        options: LossOptions,
+        device: torch.device,
+    ) -> None:
+        super().__init__()
+        self.learned = torch.nn.ParameterList(parameters.learned.values())
+        self._model, self._numbers, self._device = model, parameters, device
+        self._squared = options.kind == "rmse"
+        heads = list(model.heads)
+        self._head_of_source = np.array([heads.index(s.options.head) for s in sources])
+        self._offsets = baseline.offsets
+        self._shift_units = self._tensor([[_SHIFT_UNIT * s.options.own_offsets] for s in sources])
+        factors = [
+            [getattr(options, q) / baseline.spreads[h][q] for q in QUANTITIES] for h in heads
+        ]
+        self._factors = torch.tensor(factors, dtype=torch.float64, device=device)
+        self._outputs: Callable[..., Outputs] = plain_outputs
+        if device.type == "cpu":
+            self._outputs = FusedOutputs(self._fold())
+
+    def _tensor(self, numbers: object) -> Tensor:
+        return torch.as_tensor(numbers, dtype=torch.float32, device=self._device)
+
+    def _fold(self) -> PET:
+        weights = Weights(self._numbers.weights(self._numbers.learned), torch.float32, self._device)
+        return PET(weights, self._model.hypers, list(self._model.target_sizes))
+
+    def _predict(self, batch: Batch, heads: np.ndarray) -> dict[str, Tensor]:
+        """Per atom, by the head of its structure, without offsets and ZBL."""
+        network, rows = self._fold(), batch.indices["element"]
+        readouts, seeds = [], []
+        for number, head in enumerate(self._model.heads.values()):
+            for quantity, target in head.targets.items():
+                scale = self._tensor(target.scale.numpy()[rows] * (heads == number))[:, None]
+                last = network.last_layers[target.name]
+                readouts.append((quantity, last, scale))
+                seeds.append((scale * (quantity == "energy")) * last.weight[0])
+        outputs = self._outputs(network, batch.edges, batch.indices, seeds)
+        results: dict[str, Tensor] = {}
+        for (quantity, last, scale), features in zip(readouts, outputs.features, strict=True):
+            results[quantity] = apply(last, features) * scale + results.get(quantity, 0)
+        forces, virials = differentiable_forces(batch.pairs, batch.edges, *outputs[1:])
+        return results | {"forces": forces, "stress": virials.flatten(1)}
+
+    def forward(self, batch: Batch) -> Tensor:
+        geometry, rows = batch.geometry, batch.indices["element"]
+        owners, firsts, sizes = (
+            geometry.structure_of_atom,
+            geometry.starts[:-1],
+            np.diff(geometry.starts),
+        )
+        heads, atom_sources = self._head_of_source[batch.sources], batch.sources[owners]
+        results = self._predict(batch, heads[owners])
+        means = self._tensor((owners == np.arange(len(sizes))[:, None]) / sizes[:, None])
+
+        def symmetric(per_atom: Tensor) -> Tensor:
+            virials = (means @ per_atom).view(-1, 3, 3)
+            return (virials + virials.mT).flatten(1) / 2
+
+        # What the network is to give, with the large numbers taken off in float64.
+        core = batch.core or (np.zeros(len(rows)), 0.0, np.zeros((len(rows), 3, 3)))
+        energies = batch.energies - np.add.reduceat(
+            self._offsets[atom_sources, rows] + core[0], firsts
+        )
+        virials = batch.virials.reshape(-1, 9) / sizes[:, None]
+        core_virials = np.add.reduceat(core[2], firsts).reshape(-1, 9) / sizes[:, None]
+        shifts = (self._numbers.learned[OFFSET_SHIFTS] * self._shift_units)[atom_sources, rows]
+        pairs = {
+            "energy": (means @ (results["energy"] + shifts[:, None]), (energies / sizes)[:, None]),
+            "forces": (results["forces"], batch.forces - core[1]),
+            "stress": (symmetric(results["stress"]), virials - core_virials),
+        }
+        if (direct := results.get("direct_forces")) is not None:
+            pairs["direct_forces"] = (direct - (means @ direct)[owners], batch.forces)
+        if (direct := results.get("direct_stress")) is not None:
+            pairs["direct_stress"] = (symmetric(direct), virials)
+
+        densities = sizes / np.maximum(volumes(geometry.cells), 1e-30)
+        sums = torch.zeros(len(self._factors), len(QUANTITIES), 3, dtype=torch.float64)
+        sums = sums.to(self._device)
+        for quantity, (predicted, labels) in pairs.items():
+            row_heads = heads[owners] if quantity.endswith("forces") else heads
+            units = densities if quantity.endswith("stress") else np.ones(len(labels))
+            sums[:, QUANTITIES.index(quantity)] = self._sums(predicted, labels, row_heads, units)
+        return sums
+
+    def _sums(
+        self, predicted: Tensor, labels: np.ndarray, heads: np.ndarray, units: np.ndarray
+    ) -> Tensor:
+        """(heads, 3). `units` turn a row's errors into those to report."""
+        known = np.isfinite(labels[:, 0])
+        errors = predicted - self._tensor(np.nan_to_num(labels))
+        penalties = errors.square().mean(dim=1)
+        if not self._squared:  # of the whole vector or tensor, so that no direction is special
+            penalties = (penalties + _SMOOTHING**2).sqrt()
+        reported = errors.detach()[:, _VOIGT] if labels.shape[1] == 9 else errors.detach()
+        absolute = reported.abs().mean(dim=1) * self._tensor(units * known)
+        columns = torch.stack([penalties, absolute, torch.ones_like(penalties)], dim=1)
+        members = self._tensor((heads == np.arange(len(self._factors))[:, None]) & known)
+        return members.double() @ columns.double()
+
+    def losses(self, sums: Tensor) -> Tensor:
+        """Each head's loss, from the sums over a whole batch or a whole validation set."""
+        mean = sums[..., PENALTY] / sums[..., COUNT].clamp(min=1)
+        return (self._factors * ((mean + 1e-20).sqrt() if self._squared else mean)).sum(dim=1)

@@ -1,0 +1,172 @@
+"""The labelled frames of a run: which are held out, and in what order the others come."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from ase.data import chemical_symbols
+from numpy.typing import NDArray
+
+from limpet.errors import LimpetError
+from limpet.io.dataset import Dataset, open_dataset
+from limpet.io.labels import LabelKeys
+from limpet.training.config import Config, DataOptions
+
+REPLAY_HEAD = "energy/replay"
+MOST_HELD_OUT = 5_000  # frames of one file
+
+Indices = NDArray[np.int64]
+
+
+class Frames(NamedTuple):
+    dataset: Dataset
+    indices: Indices
+
+    @property
+    def sizes(self) -> Indices:
+        return self.dataset.starts[self.indices + 1] - self.dataset.starts[self.indices]
+
+    def atom_rows(self) -> Indices:
+        """Where these frames' atoms stand in the dataset."""
+        sizes = self.sizes
+        shifts = self.dataset.starts[self.indices] - (np.cumsum(sizes) - sizes)
+        return np.repeat(shifts, sizes) + np.arange(sizes.sum())
+
+    def contains(self) -> NDArray[np.bool_]:
+        """(frames, 119): whether a frame has the element with that atomic number."""
+        table = np.zeros((len(self.indices), len(chemical_symbols)), dtype=bool)
+        frames = np.repeat(np.arange(len(table)), self.sizes)
+        table[frames, self.dataset.numbers[self.atom_rows()]] = True
+        return table
+
+    def sample(self, count: int, each_element: int = 0) -> "Frames":
+        """So many frames, spread evenly, and more until each element is in `each_element`."""
+        total = len(self.indices)
+        chosen = np.zeros(total, dtype=bool)
+        chosen[np.linspace(0, total - 1, min(count, total)).astype(int)] = True
+        if each_element and total > count:
+            for has in self.contains().T:
+                if has[chosen].sum() < each_element:
+                    chosen[np.flatnonzero(has)[:each_element]] = True
+        return Frames(self.dataset, self.indices[chosen])
+
+
+@dataclass(frozen=True)
+class Source:
+    options: DataOptions
+    train: Frames
+    validation: Frames
+    elements: frozenset[int]  # of the training frames
+
+
+def open_sources(
+    config: Config, atomization: bool | None, report: Callable[[str], None]
+) -> list[Source]:
+    """`atomization` tells which energy the starting model predicts, for the frames to replay."""
+    sources = [_open(options, config, None, report) for options in config.data]
+    if config.replay is not None:
+        options = DataOptions(path=config.replay, head=REPLAY_HEAD)
+        replay = _open(options, config, atomization, report)
+        # As many old atoms as new ones in an epoch.
+        new_atoms = sum(s.train.sizes.sum() * s.options.repeat for s in sources)
+        repeat = min(float(new_atoms / replay.train.sizes.sum()), 10.0)
+        sources.append(replace(replay, options=options.model_copy(update={"repeat": repeat})))
+    kinds: dict[str, Dataset] = {}
+    for source in sources:
+        for dataset in (source.train.dataset, source.validation.dataset):
+            if not source.options.own_offsets and np.isfinite(dataset.energies).any():
+                first = kinds.setdefault(source.options.head, dataset)
+                if first.energy_kind != dataset.energy_kind:
+                    raise LimpetError(
+                        f"{first.name} gives {first.energy_kind} but {dataset.name} gives "
+                        f"{dataset.energy_kind}; choose one with energy_key"
+                    )
+    known = frozenset().union(*(source.elements for source in sources))
+    for source in sources:
+        if config.start is None and (unseen := _elements(source.validation) - known):
+            names = ", ".join(chemical_symbols[number] for number in sorted(unseen))
+            raise LimpetError(f"{source.validation.dataset.name}: no training frame has {names}")
+    return sources
+
+
+def _elements(frames: Frames) -> frozenset[int]:
+    return frozenset(np.flatnonzero(frames.contains().any(axis=0)).tolist())
+
+
+def _open(
+    options: DataOptions, config: Config, atomization: bool | None, report: Callable[[str], None]
+) -> Source:
+    keys = LabelKeys(options.energy_key, options.forces_key, options.stress_key, options.virial_key)
+
+    def frames_of(path: Path) -> Frames:
+        report(f"Reading {path}")
+        dataset = open_dataset(path, keys, atomization)
+        for line in dataset.summary:
+            report(f"  {line}")
+        if (dataset.numbers < 1).any():
+            frame = np.searchsorted(dataset.starts, dataset.numbers.argmin(), side="right") - 1
+            raise LimpetError(f"{path}, frame {frame}: it has an atom that is no element")
+        labelled = np.isfinite(dataset.energies) | np.isfinite(dataset.stresses[:, 0, 0])
+        labelled |= np.isfinite(dataset.forces[dataset.starts[:-1], 0])
+        return Frames(dataset, np.flatnonzero(labelled))
+
+    train = frames_of(options.path)
+    if options.validation is None:
+        train, validation = _hold_out(train, config.validation_fraction, config.seed)
+    else:
+        validation = frames_of(options.validation)
+    report(f"  {len(train.indices):,} frames to train on, {len(validation.indices):,} to validate")
+    return Source(options, train, validation, _elements(train))
+
+
+def _hold_out(frames: Frames, fraction: float, seed: int) -> tuple[Frames, Frames]:
+    """A random part, which leaves every element in training.
+
+    As in MAD-1.5, monomers, dimers and trimers stay too, unless there is little else.
+    """
+    total = len(frames.indices)
+    wanted = min(max(round(fraction * total), 2), MOST_HELD_OUT, total // 2)
+    order = np.random.default_rng(seed).permutation(total)
+    tiny = (frames.sizes <= 3) & ~frames.dataset.pbc[frames.indices].any(axis=1)
+    if tiny.mean() < 0.5:
+        order = order[~tiny[order]]
+    contains, held = frames.contains(), np.zeros(total, dtype=bool)
+    remaining = contains.sum(axis=0)
+    for frame in order:
+        if wanted and (remaining[contains[frame]] > 1).all():
+            remaining -= contains[frame]
+            held[frame], wanted = True, wanted - 1
+    if not held.any():
+        raise LimpetError(
+            f"{frames.dataset.name}: its {total} labelled frames are too few to hold any out; "
+            "add frames, or name a validation file"
+        )
+    return Frames(frames.dataset, frames.indices[~held]), Frames(
+        frames.dataset, frames.indices[held]
+    )
+
+
+def cut_batches(picks: Indices, batch_atoms: int) -> list[Indices]:
+    """Cut rows of (source, frame, atoms) into runs of about `batch_atoms` atoms."""
+    ends = np.cumsum(picks[:, 2])
+    count = max(round(ends[-1] / batch_atoms), 1)
+    cuts = np.searchsorted(ends - picks[:, 2] / 2, np.arange(1, count) * ends[-1] / count)
+    return [batch for batch in np.split(picks, cuts) if len(batch)]
+
+
+def picks_of(source: int, frames: Frames) -> Indices:
+    return np.column_stack([np.full(len(frames.indices), source), frames.indices, frames.sizes])
+
+
+def epoch_batches(
+    sources: Sequence[Source], batch_atoms: int, seed: int, epoch: int
+) -> list[Indices]:
+    random = np.random.default_rng([seed, epoch])
+    parts = []
+    for number, source in enumerate(sources):
+        picks = random.permutation(picks_of(number, source.train))
+        count = max(round(len(picks) * source.options.repeat), 1)
+        parts.append(picks[np.arange(count) % len(picks)])
+    return cut_batches(random.permutation(np.concatenate(parts)), batch_atoms)

@@ -1,0 +1,129 @@
+"""The model that a run starts from: a fresh one, or a pretrained one fitted to the new heads."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from ase.data import covalent_radii
+from pydantic import ValidationError
+from torch import Tensor
+
+from limpet.checkpoints.validation import check_parameter_count, describe
+from limpet.errors import LimpetError
+from limpet.network.hypers import Hypers
+from limpet.network.model import OUTPUT_SIZES, Head, Model, Target
+from limpet.network.weights import weight_shapes
+from limpet.training import embeddings
+from limpet.training.config import Config
+from limpet.training.initial import initial_weights, is_element_table
+from limpet.training.sources import Source
+
+SIZES: dict[str, dict[str, Any]] = {
+    "tiny": {"d_pet": 64, "d_node": 128, "d_head": 64, "d_feedforward": 128, "num_heads": 8}
+    | {"cutoff": 6.0, "num_neighbors_adaptive": 16}
+    | {"adaptive_cutoff_method": "solver", "cutoff_width_adaptive": 1.0, "cutoff_width": 1.0},
+    "xs": {},
+    "s": {"d_pet": 256, "d_node": 1024, "d_head": 256, "d_feedforward": 512}
+    | {"num_gnn_layers": 3, "cutoff": 8.0, "num_neighbors_adaptive": 16},
+}
+_ATOMS_FOR_XS = 500_000
+_TARGET_NAMES = {
+    "energy": "energy",
+    "direct_forces": "non_conservative_forces",
+    "direct_stress": "non_conservative_stress",
+}
+
+
+def starting_model(config: Config, sources: Sequence[Source], base: Model | None) -> Model:
+    """Its offsets and scales are the base's, or neutral; `baseline` fits them."""
+    seen = frozenset().union(*(source.elements for source in sources))
+    if base is None:
+        hypers, elements, trained = _hypers(config, sources), tuple(sorted(seen)), seen
+    else:
+        hypers, trained = base.hypers, seen | set(base.trained_elements)
+        elements = base.elements + tuple(sorted(seen - set(base.elements)))
+    base_head = None if base is None else base.heads[base.head_name(config.start_head)]
+    direct = config.direct
+    if direct is None:
+        direct = base_head is not None and "direct_forces" in base_head.targets
+
+    heads = {}
+    for name in dict.fromkeys(source.options.head for source in sources):
+        own = [source for source in sources if source.options.head == name]
+        heads[name] = _head(name, own, len(elements), direct)
+    zbl = base is not None and base.zbl_radii is not None
+    if base is not None and config.zbl not in (None, zbl):
+        raise LimpetError(f"zbl cannot change in fine-tuning, and {base.name} has zbl: {zbl}")
+    radii = torch.from_numpy(covalent_radii[list(elements)]) if zbl or config.zbl else None
+    model = Model(hypers, elements, tuple(sorted(trained)), {}, heads, config.data[0].head, radii)
+
+    shapes = weight_shapes(hypers, len(elements), model.target_sizes)
+    check_parameter_count(shapes)
+    model.weights = initial_weights(shapes, elements, config.seed)
+    if base is not None and base_head is not None:
+        _inherit(model, base, base_head)
+    return model
+
+
+def _hypers(config: Config, sources: Sequence[Source]) -> Hypers:
+    atoms = sum(int(source.train.sizes.sum()) for source in sources)
+    size = config.size or ("xs" if atoms >= _ATOMS_FOR_XS else "tiny")
+    try:
+        return Hypers(**SIZES[size] | config.network)
+    except ValidationError as error:
+        raise LimpetError(f"network: {describe(error)}") from None
+
+
+def _head(name: str, sources: Sequence[Source], elements: int, direct: bool) -> Head:
+    """A direct readout exists only where there are labels to train it."""
+    datasets = [source.train.dataset for source in sources]
+    wanted = {
+        "energy": True,
+        "direct_forces": direct and any(np.isfinite(d.forces[:, 0]).any() for d in datasets),
+        "direct_stress": direct and any(np.isfinite(d.stresses[:, 0, 0]).any() for d in datasets),
+    }
+    ones = torch.ones(elements, dtype=torch.float64)
+    targets = {
+        quantity: Target(_TARGET_NAMES[quantity] + name.removeprefix("energy"), ones.clone())
+        for quantity in OUTPUT_SIZES
+        if wanted[quantity]
+    }
+    theory = next((source.options.theory for source in sources if source.options.theory), None)
+    main = next(source.train.dataset for source in sources if not source.options.own_offsets)
+    kind: Any = main.energy_kind
+    return Head(targets, torch.zeros_like(ones), theory, energy_kind=kind)
+
+
+def _inherit(model: Model, base: Model, base_head: Head) -> None:
+    """Every head starts as a copy of `base_head`, and new elements as their nearest known ones."""
+    known = [row for row, number in enumerate(base.elements) if number in base.trained_elements]
+    known_elements = [base.elements[row] for row in known]
+    new = [row for row in range(len(model.elements)) if row not in known]
+
+    def extended(table: Tensor) -> Tensor:
+        rows = table.new_empty((len(model.elements), *table.shape[1:]))
+        rows[known] = table[known]
+        if new:
+            numbers = [model.elements[row] for row in new]
+            rows[new] = embeddings.interpolate(table[known], known_elements, numbers)
+        return rows
+
+    renamed = {}
+    for head in model.heads.values():
+        head.offsets = extended(base_head.offsets)
+        for quantity, target in head.targets.items():
+            if inherited := base_head.targets.get(quantity):
+                target.scale = extended(inherited.scale)
+                renamed[target.name] = inherited.name
+    for key in model.weights:
+        family, name, rest = [*key.split(".", 2), ""][:3]
+        if family.endswith(("_heads", "_last_layers")):
+            if name in renamed:
+                model.weights[key] = base.weights[f"{family}.{renamed[name]}.{rest}"].float()
+        elif is_element_table(key, model.weights):
+            model.weights[key] = extended(base.weights[key].float())
+        else:
+            model.weights[key] = base.weights[key].float()
+    if model.zbl_radii is not None and base.zbl_radii is not None:
+        model.zbl_radii[: len(base.elements)] = base.zbl_radii

@@ -1,0 +1,32 @@
+"""Small alloys, labelled by ASE's EMT potential, for the tests that train."""
+
+import ase.io
+import numpy as np
+from ase.build import bulk
+from ase.calculators.emt import EMT
+from ase.calculators.singlepoint import SinglePointCalculator
+
+NETWORK = {"d_pet": 16, "d_node": 32, "d_head": 16, "d_feedforward": 32, "num_heads": 4}
+QUICK = {"network": NETWORK | {"cutoff": 4.5}, "batch_atoms": 24, "report": lambda line: None}
+
+
+def alloys(count, seed, elements=("Cu", "Al"), zero=0.0, factor=1.0, force_factor=None):
+    random, frames = np.random.default_rng(seed), []
+    for _ in range(count):
+        atoms = bulk("Cu", a=random.uniform(3.7, 4.0), cubic=True)
+        atoms.symbols = random.choice(elements, 4)
+        atoms.rattle(0.12, rng=random)
+        atoms.calc = EMT()
+        atoms.calc = SinglePointCalculator(
+            atoms,
+            energy=factor * atoms.get_potential_energy() + zero * atoms.numbers.sum(),
+            forces=(force_factor or factor) * atoms.get_forces(),
+            stress=factor * atoms.get_stress(),
+        )
+        frames.append(atoms)
+    return frames
+
+
+def write(path, frames):
+    ase.io.write(path, frames)
+    return path

@@ -1,0 +1,101 @@
+"""Fitting LLPR, and the uncertainties that follow from it."""
+
+import numpy as np
+import pytest
+from labelled import QUICK, alloys, write
+from predicting import DTYPES, assortment, calculator, crystal, potential, random_model
+
+import limpet
+from limpet.checkpoints import save_model
+from limpet.cli import main
+from limpet.training.calibration import fit_uncertainty
+
+
+def coverage(model, frames):
+    predictions = limpet.load(model).predict(frames)
+    pairs = zip(frames, predictions, strict=True)
+    return np.mean(
+        [abs(a.get_potential_energy() - p.energy) < 2 * p.energy_uncertainty for a, p in pairs]
+    )
+
+
+def test_eighty_frames_give_honest_intervals(tmp_path):
+    """The covariance is singular: 72 frames for 128 features. Eight frames calibrate it."""
+    data, unseen = write(tmp_path / "a.xyz", alloys(80, 0)), alloys(200, 1)
+    options = QUICK | {"network": QUICK["network"] | {"d_head": 64}, "epochs": 8}
+    runs = [limpet.train(data, tmp_path / f"{n}.safetensors", seed=n, **options) for n in range(4)]
+    assert 0.85 <= np.mean([coverage(run.model, unseen) for run in runs]) <= 0.99
+
+
+def test_sigma_is_the_papers_formula_and_the_ensembles_spread():
+    model = random_model(elements=(13, 29))
+    train, held_out = alloys(60, 0), alloys(30, 1)
+    labelled = [(atoms, atoms.get_potential_energy()) for atoms in held_out]
+    fitted = fit_uncertainty(model, train, labelled, members=4000)
+    model.heads["energy"].uncertainty = fitted
+    loaded = limpet.load(model)
+    rows = np.array([x / atoms for _, atoms, x in loaded.energies_and_features(train)])
+    regularized = (fitted.cholesky @ fitted.cholesky.T).numpy()
+    added = regularized - rows.T @ rows
+    assert added == pytest.approx(added[0, 0] * np.eye(len(added)), abs=1e-9)
+    assert added[0, 0] > 0
+
+    ((_, _, x),) = loaded.energies_and_features(held_out[0])
+    single, doubled = loaded.predict([held_out[0], held_out[0].repeat((2, 1, 1))])
+    sigma = fitted.multiplier * np.sqrt(x @ np.linalg.solve(regularized, x))
+    assert single.energy_uncertainty == pytest.approx(sigma, rel=1e-3)
+    assert doubled.energy_uncertainty == pytest.approx(2 * sigma, rel=1e-2)
+    assert single.energy_ensemble.std() == pytest.approx(sigma, rel=0.05)
+    assert single.energy_ensemble.mean() == pytest.approx(single.energy)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_each_members_forces_and_stress_are_its_derivatives(dtype):
+    atoms, step = crystal(), 1e-5
+    (found,) = potential(dtype).predict(atoms, extras=["forces_ensemble", "stress_ensemble"])
+    moved, strained = [atoms.copy(), atoms.copy()], [atoms.copy(), atoms.copy()]
+    for sign, one, other in zip((1, -1), moved, strained, strict=True):
+        one.positions[3, 1] += sign * step
+        other.set_cell(atoms.cell @ np.diag([1, 1, 1 + sign * step]), scale_atoms=True)
+    ensembles = [p.energy_ensemble for p in potential("float64").predict(moved + strained)]
+    slopes = [(ensembles[n] - ensembles[n + 1]) / (2 * step) for n in (0, 2)]
+    assert found.forces_ensemble[3, 1] == pytest.approx(-slopes[0], abs=1e-3)
+    assert found.stress_ensemble[2] == pytest.approx(slopes[1] / atoms.get_volume(), abs=1e-4)
+    assert np.std(slopes[0]) > 0.01
+
+
+def test_extras_through_the_calculator_and_in_batches():
+    structures = assortment()
+    names = ["energies_uncertainty", "forces_uncertainty"]
+    together, calc = potential("float32").predict(structures, extras=names), calculator()
+    for atoms, prediction in zip(structures, together, strict=True):
+        for name in names:
+            expected = getattr(prediction, name)
+            assert calc.get_property(name, atoms) == pytest.approx(expected, rel=1e-3, abs=1e-4)
+        assert prediction.energies_uncertainty.sum() >= prediction.energy_uncertainty * (1 - 1e-6)
+    with pytest.raises(limpet.ModelError, match="limpet calibrate"):
+        potential("float32", "zbl").predict(structures, extras=names)
+
+
+def test_the_command(tmp_path, capsys):
+    save_model(random_model(elements=(13, 29)), model := tmp_path / "m.safetensors")
+    train, output = write(tmp_path / "a.xyz", alloys(40, 0)), tmp_path / "out.safetensors"
+
+    def run(frames, output):
+        validation = write(tmp_path / "b.xyz", frames)
+        arguments = ["-m", model, "--train", train, "--val", validation, "-o", output]
+        with pytest.raises(SystemExit) as stop:
+            main(["calibrate", *map(str, arguments)])
+        return stop.value.code, capsys.readouterr().err
+
+    assert run(alloys(60, 1), output) == (0, "")
+    assert coverage(output, alloys(100, 2)) > 0.85
+    for frames, path, cause in [
+        (alloys(5, 1), model, "it is the input"),
+        (alloys(5, 1, zero=-100), output, "another zero"),
+        (alloys(1, 1), output, "at least two"),
+        (alloys(2, 1) + alloys(1, 1, ("Ni",)), output, "b.xyz, frame 2: "),
+    ]:
+        status, message = run(frames, path)
+        assert status == 1
+        assert cause in message
