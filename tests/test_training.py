@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from ase import Atoms
 from ase.calculators.emt import EMT
+from ase.calculators.singlepoint import SinglePointCalculator
 from labelled import QUICK, alloys, write
 
 import limpet
@@ -211,22 +213,69 @@ def test_replay_limits_forgetting_and_reports_it(tmp_path, trained, data):
     run = limpet.train(path, tmp_path / "replay.safetensors", replay=data, **options)
     old = alloys(10, 8, zero=-1e4)
     assert errors(run.model, old, head="replay")[1] < 0.6 * errors(plain.model, old)[1]
-    report = run.summary["old_domain_mae"]
-    assert report["after"]["forces"] < 2 * report["before"]["forces"]
+    before, replayed, default = (x["force_mae"] for x in run.summary["old_domain"].values())
+    assert replayed < min(2 * before, default)
 
 
 @pytest.mark.parametrize(
     ("labels", "cause"),
     [
         ({"factor": 1000.0, "force_factor": 1.0}, "Are they in eV,"),
+        ({"factor": 23.06, "force_factor": 1.0}, "Are they in eV,"),
         ({"force_factor": -1.0}, "Are they gradients"),
         ({"force_factor": 1 / 51.4}, "Are they in eV/Å"),
     ],
 )
 def test_hopeless_labels_stop_a_fine_tune(tmp_path, trained, labels, cause):
-    path = write(tmp_path / "wrong.xyz", alloys(20, 6, **labels))
+    path = write(tmp_path / "wrong.xyz", alloys(20, 6, **labels) + alloys(1, 0, ("Ni",)))
     with pytest.raises(limpet.LimpetError, match=f"wrong.xyz.*{cause}"):
         limpet.train(path, tmp_path / "m.safetensors", start=trained.model, epochs=1, **TUNING)
+
+
+def test_two_energy_zeros_stop_a_fine_tune(tmp_path, trained):
+    path = write(tmp_path / "a.xyz", alloys(30, 0) + alloys(12, 1, zero=0.5))
+    with pytest.raises(limpet.LimpetError, match="on one energy zero"):
+        limpet.train(path, tmp_path / "m.safetensors", start=trained.model, epochs=1, **TUNING)
+
+
+def test_one_wild_energy_is_named_and_moves_no_offset(tmp_path):
+    frames, output, lines = alloys(40, 0, zero=-50), tmp_path / "m.safetensors", []
+    entry = {"path": tmp_path / "a.xyz", "validation": write(tmp_path / "b.xyz", frames[:8])}
+    frames[11].calc.results["energy"] += 80
+    write(entry["path"], frames)
+    run = limpet.train(entry, output, epochs=4, **QUICK | {"report": lines.append})
+    assert any("a.xyz, frame 11: the energy is far" in line for line in lines)
+    assert run.summary["history"][0]["errors"]["energy"]["energy"] < 200
+    frames[11].calc.results["energy"] = 0.0
+    write(entry["path"], frames)
+    with pytest.raises(limpet.LimpetError, match=r"a.xyz, frame 11: the energy is over 50"):
+        limpet.train(entry, output, epochs=1, **QUICK)
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_a_head_refuses_elements_that_only_another_saw(tmp_path, data, keep):
+    gold = alloys(12, 0, ("Au",))
+    other = {"path": write(tmp_path / "a.xyz", gold), "head": "energy/b", "keep_head": keep}
+    run = limpet.train([data, other], tmp_path / "m.safetensors", epochs=3, **QUICK)
+    with pytest.raises(limpet.StructureError, match="not trained on Au"):
+        limpet.load(run.model).predict(gold)
+    if keep:
+        assert np.isfinite(errors(run.model, gold, head="b")).all()
+
+
+def test_isolated_atoms_in_their_own_file_and_differing_charges(tmp_path, data):
+    atoms = [Atoms(symbol, info={"charge": 1}) for symbol in ("Cu", "Al")]
+    for atom in atoms:
+        atom.calc = SinglePointCalculator(atom, energy=-1e4 * atom.numbers[0] + 3.4)
+    entries = [data, write(tmp_path / "atoms.xyz", atoms)]
+    run = limpet.train(entries, tmp_path / "m.safetensors", epochs=3, **QUICK)
+    assert load_model(run.model).hypers.system_conditioning
+
+
+def test_a_run_that_learns_nothing_writes_no_model(tmp_path, data):
+    with pytest.raises(limpet.LimpetError, match="no model was written"):
+        limpet.train(data, tmp_path / "m.safetensors", epochs=1, learning_rate=0.5, **QUICK)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_bad_frame_is_named(tmp_path):

@@ -11,7 +11,6 @@ data:
   - path: data/silicon-train.xyz.gz
     own_offsets: true
     repeat: 0.3
-validation_fraction: 0.002  # only the first file's validation frames are used
 size: tiny
 zbl: true
 direct: true

@@ -112,7 +112,7 @@ class Potential:
         if not direct:
             self._seeds = energy.scale.numpy()[:, None] * self._last_layers[energy.name][0]
         self._llpr = None if self.head.uncertainty is None else LLPR(self.head.uncertainty)
-        self._indexer = Indexer(model)
+        self._indexer = Indexer(model, self.head_name)
         self._find_pairs = PairFinder(model.reach)
         self._lock = threading.Lock()
 

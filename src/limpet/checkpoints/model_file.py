@@ -36,6 +36,7 @@ class _HeadRecord(BaseModel):
     targets: dict[str, str]  # quantity to its name within the weights' keys
     theory: str | None
     energy_kind: EnergyKind | None
+    elements: tuple[int, ...] | None = None
     uncertainty_multiplier: float | None
 
 
@@ -94,7 +95,9 @@ def read_model_file(path: Path) -> Model:
             for quantity, target in head.targets.items()
         }
         offsets = take(f"heads.{name}.offsets")
-        heads[name] = Head(targets, offsets, head.theory, energy_kind=head.energy_kind)
+        heads[name] = Head(
+            targets, offsets, head.theory, energy_kind=head.energy_kind, elements=head.elements
+        )
         if head.uncertainty_multiplier is not None:
             heads[name].uncertainty = Uncertainty(
                 cholesky=take(f"heads.{name}.cholesky"),
@@ -144,6 +147,7 @@ def _describe_model(model: Model) -> str:
             "targets": {quantity: target.name for quantity, target in head.targets.items()},
             "theory": head.theory,
             "energy_kind": head.energy_kind,
+            "elements": head.elements and [int(number) for number in head.elements],
             "uncertainty_multiplier": head.uncertainty and float(head.uncertainty.multiplier),
         }
         for name, head in model.heads.items()

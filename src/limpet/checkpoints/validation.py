@@ -64,6 +64,8 @@ def check_model(model: Model) -> None:
     rows = (len(model.elements),)
     sizes: dict[str, int] = {}
     for name, head in model.heads.items():
+        if not set(head.elements or ()) <= set(model.trained_elements):
+            raise ModelError(f"the elements of its head {name!r} are not among its trained ones")
         _check_head(name, head, rows, model.hypers.num_features)
         for quantity, target in head.targets.items():
             if sizes.setdefault(target.name, OUTPUT_SIZES[quantity]) != OUTPUT_SIZES[quantity]:

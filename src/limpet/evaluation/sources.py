@@ -60,7 +60,7 @@ class Source:
     def _describe(self, potential: Potential) -> None:
         self.name, self.theory = potential.model.name, potential.head.theory
         self.energy_kind = potential.head.energy_kind
-        self.elements = frozenset(potential.model.trained_elements)
+        self.elements = frozenset(potential.model.elements_of(potential.head_name))
         if len(potential.model.heads) > 1:
             self.details += (f"head {potential.head_name}",)
         if potential.direct:

@@ -16,11 +16,13 @@ CONDITION_KEYS = ("charge", "spin_multiplicity", "spin")  # of `atoms.info`
 
 
 class Indexer:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, head: str | None = None) -> None:
+        """Accepts the elements that `head` was trained on, or without one, any head."""
+        trained = model.trained_elements if head is None else model.elements_of(head)
         self._model = model
         self._rows = np.full(len(chemical_symbols) + 1, -1, dtype=np.int32)  # the last: no element
         for row, number in enumerate(model.elements):
-            if number in model.trained_elements:
+            if number in trained:
                 self._rows[number] = row
 
     def __call__(self, structures: Sequence[Atoms]) -> dict[Index, Integers]:

@@ -88,7 +88,8 @@ def _record_stage(
                 rows = None if seed_rows else Rows.ATOMS
                 seeds = Shared(seeds_name(target), rows, network.num_features, column)
                 tape.send_gradient(x, tape.load(seeds, Rows.ATOMS, x.width, seed_rows))
-        gradients = tape.record_backward()
+    gradients = tape.record_backward()
+    if seeded:
         for name, x in inputs.items():
             tape.store(gradients[x], received[name][0])
         for x, array in ((geometry, GEOMETRY_G), (weights, WEIGHTS_G)):

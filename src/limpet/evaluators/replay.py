@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ class Replayer:
 
     def __init__(self, between: Iterable[Shared]) -> None:
         self._between = list(between)
-        self._numbers: dict[str, int] = defaultdict(lambda: len(self._numbers) + 1)
+        self._numbers: dict[str, int] = defaultdict(count(1).__next__)
         self._workspaces: dict[object, Workspace] = defaultdict(Workspace)
         self._arrays: dict[str, np.ndarray] = {}
         self._addresses: dict[str, int] = {}

@@ -41,6 +41,7 @@ class Head:
     theory: str | None = None
     uncertainty: Uncertainty | None = None
     energy_kind: EnergyKind | None = None  # None where it is not recorded
+    elements: tuple[int, ...] | None = None  # those it was trained on, if not all of the model's
 
 
 @dataclass
@@ -72,6 +73,10 @@ class Model:
             if name in self.heads:
                 return name
         raise ModelError(f"{self.name} has no head {head!r}; it has {', '.join(self.heads)}")
+
+    def elements_of(self, head: str) -> tuple[int, ...]:
+        """The elements that a head was trained on."""
+        return self.heads[head].elements or self.trained_elements
 
     @property
     def target_sizes(self) -> dict[str, int]:

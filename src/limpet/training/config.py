@@ -65,7 +65,7 @@ class Config(_Options):
     direct: bool | None = None  # likewise
 
     minutes: Positive | None = None
-    epochs: int | None = Field(None, gt=0)
+    epochs: int | None = Field(None, gt=0, strict=True)
     batch_atoms: int = Field(256, gt=0)  # over all processes together
     optimizer: Literal["muon", "adamw"] | None = None  # None: Muon where its cost is small
     learning_rate: Positive | None = None  # the largest; None: by optimiser, size and start
@@ -102,6 +102,12 @@ class Config(_Options):
             ),
             "each head needs a data file without own_offsets": any(
                 entry.head not in shared for entry in self.data
+            ),
+            "a file with own_offsets is not validated": any(
+                entry.own_offsets and entry.validation for entry in self.data
+            ),
+            "the loss needs a weight on energy, forces or stress": not (
+                self.loss.energy or self.loss.forces or self.loss.stress
             ),
             "one head cannot learn two levels of theory": len(theories) > len(dict(theories)),
             "the head energy/replay is kept for replay": "energy/replay" in shared,

@@ -15,7 +15,7 @@ from limpet.training.config import DEFAULT_MINUTES, Config
 from limpet.training.objective import ABSOLUTE, COUNT, QUANTITIES, Objective
 from limpet.training.optimizer import Optimizer, schedule
 from limpet.training.parameters import Parameters
-from limpet.training.resume import Position, load_state, save_state
+from limpet.training.resume import Position, Tensors, save_state
 from limpet.training.sources import Indices, Source, cut_batches, epoch_batches, picks_of
 from limpet.training.team import Team
 
@@ -46,13 +46,13 @@ class Loop:
         self._learned, self._objective, self._optimizer = parameters.learned, objective, optimizer
         self._batcher, self._state_path = Batcher(model), state_path
         self.position, self.best = position, self._snapshot()
-        if team.agree(state_path.exists()):
-            self.position, tensors = load_state(state_path, position.run)
-            self.best = {key: value.to(team.device) for key, value in tensors["best"].items()}
-            optimizer.restore(tensors["optimizer"])
-            for key, parameter in self._learned.items():
-                parameter.data.copy_(tensors["current"][key])
         self._synchronized = team.synchronized(objective)
+
+    def restore(self, tensors: Tensors) -> None:
+        self.best = {key: value.to(self._team.device) for key, value in tensors["best"].items()}
+        self._optimizer.restore(tensors["optimizer"])
+        for key, parameter in self._learned.items():
+            parameter.data.copy_(tensors["current"][key])
 
     def _snapshot(self) -> dict[str, torch.Tensor]:
         return {key: parameter.detach().clone() for key, parameter in self._learned.items()}
@@ -79,7 +79,7 @@ class Loop:
         done = reached() if at.steps else 0.0
         while done < 1:
             # In the middle of the step, so that neither the first nor the last has a rate of zero.
-            middle = done + (0.5 / len(batches) / config.epochs if config.epochs else 0.0)
+            middle = done + (0.5 / len(batches) / config.epochs if config.epochs else 1e-4)
             self._step(batches[at.batch], schedule(middle, config.warmup))
             at.batch += 1
             if at.batch == len(batches):
@@ -129,12 +129,12 @@ class Loop:
 
     @torch.no_grad()
     def _validate(self) -> dict[str, Any]:
-        """Record mean absolute errors in meV and Å, on the files that are on their head's zero."""
+        """Record mean absolute errors in meV and Å."""
         team, at, heads = self._team, self.position, list(self._model.heads)
         datasets = [source.validation.dataset for source in self._sources]
         sums = torch.zeros(len(heads), len(QUANTITIES), 3, dtype=torch.float64, device=team.device)
         for number, source in enumerate(self._sources):
-            if not source.options.own_offsets:
+            if len(source.validation.indices):
                 picks = picks_of(number, source.validation.sample(_WATCHED_FRAMES))
                 size = max(self._config.batch_atoms // team.size, 1)
                 for part in cut_batches(picks, size)[team.rank :: team.size]:
@@ -157,6 +157,6 @@ class Loop:
             )
         entry = {"steps": at.steps, "epoch": at.epoch, "seconds": at.seconds, "loss": loss}
         at.history.append(entry | {"errors": errors})
-        if loss <= at.history[at.best]["loss"]:
+        if loss < at.history[at.best]["loss"]:
             at.best, self.best = len(at.history) - 1, self._snapshot()
         return at.history[-1]

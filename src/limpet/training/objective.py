@@ -42,7 +42,7 @@ class Objective(torch.nn.Module):
         self._squared = options.kind == "rmse"
         heads = list(model.heads)
         self._head_of_source = np.array([heads.index(s.options.head) for s in sources])
-        self._offsets = baseline.offsets
+        self._offsets = np.array(baseline.offsets)
         self._shift_units = self._tensor([[_SHIFT_UNIT * s.options.own_offsets] for s in sources])
         factors = [
             [getattr(options, q) / baseline.spreads[h][q] for q in QUANTITIES] for h in heads

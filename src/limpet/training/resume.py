@@ -11,6 +11,7 @@ from torch import Tensor
 
 from limpet.errors import LimpetError
 from limpet.io.atomic import atomic_path
+from limpet.training.baseline import Baseline
 
 FORMAT_VERSION = 1
 Tensors = dict[str, dict[str, Tensor]]  # by group: "current", "best" and "optimizer"
@@ -18,6 +19,7 @@ Tensors = dict[str, dict[str, Tensor]]  # by group: "current", "best" and "optim
 
 class Position(BaseModel):
     run: dict[str, Any]  # the options, data and starting model that the state belongs to
+    baseline: Baseline
     epoch: int = 0
     batch: int = 0  # the next one of the epoch
     steps: int = 0

@@ -4,36 +4,31 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from ase import Atoms
 
-from limpet import __version__
 from limpet.checkpoints import hub, load_model, save_model
 from limpet.errors import LimpetError
 from limpet.io.atomic import atomic_path, check_output
 from limpet.network.model import Model
-from limpet.network.weights import weight_shapes
 from limpet.potential import choose_device
 from limpet.training.baseline import fit_baseline
-from limpet.training.calibration import fit_uncertainty
+from limpet.training.checks import check_geometries
 from limpet.training.config import Config, make_config, read_config
 from limpet.training.curve import describe_errors, draw_curve
+from limpet.training.finish import add_uncertainties, finished_model, old_domain_errors
 from limpet.training.loop import Diverged, Loop
 from limpet.training.objective import Objective
 from limpet.training.optimizer import Optimizer, choose_settings
 from limpet.training.parameters import Parameters
-from limpet.training.resume import Position
-from limpet.training.sources import REPLAY_HEAD, Frames, Source, open_sources
+from limpet.training.resume import Position, load_state
+from limpet.training.sources import Source, open_sources
 from limpet.training.start import starting_model
 from limpet.training.team import Team, join_team
-
-_COVARIANCE_FRAMES = 20_000  # of each file; more would change the uncertainty little
 
 Report = Callable[[str], None]
 
@@ -90,10 +85,21 @@ def _run(config: Config, team: Team, report: Report, progress: Callable[[float],
         check_output(path, inputs)
 
     base = None if config.start is None else load_model(config.start)
-    kind = None if base is None else base.heads[base.head_name(config.start_head)].energy_kind
+    base_head = None if base is None else base.heads[base.head_name(config.start_head)]
+    kind = None if base_head is None else base_head.energy_kind
     sources = open_sources(config, None if kind is None else kind == "atomization_energy", report)
-    model = starting_model(config, sources, base)
-    baseline = fit_baseline(model, sources, base, config.start_head, team.device, report)
+    model = starting_model(config, sources, base, report)
+    identity, saved = _identity(config, sources, base), None
+    if team.agree(state.exists()):
+        position, saved = load_state(state, identity)
+        report(f"Continuing from step {position.steps} of {state}")
+    else:
+        for source in sources:
+            check_geometries(source.train)
+            check_geometries(source.validation)
+        baseline = fit_baseline(model, sources, base, team.device, report)
+        position = Position(run=identity, baseline=baseline, seconds=time.monotonic() - began)
+    position.baseline.apply(model, sources, list(base_head.targets) if base_head else [])
     new = set() if base is None else set(model.trained_elements) - set(base.trained_elements)
     parameters = Parameters(model, config, new, len(sources), team.device)
     settings = choose_settings(config, model.hypers)
@@ -102,12 +108,11 @@ def _run(config: Config, team: Team, report: Report, progress: Callable[[float],
         f"{'Training from scratch' if base is None else f'Fine-tuning {base.name}'}: "
         f"{count:,} weights, {settings.optimizer} at {settings.learning_rate:g}"
     )
-    objective = Objective(model, sources, baseline, parameters, config.loss, team.device)
-    position = Position(run=_identity(config, sources, base), seconds=time.monotonic() - began)
+    objective = Objective(model, sources, position.baseline, parameters, config.loss, team.device)
     optimizer = Optimizer(parameters.learned, settings)
     loop = Loop(config, model, sources, parameters, objective, optimizer, team, position, state)
-    if loop.position.steps:
-        report(f"Continuing from step {loop.position.steps} of {state}")
+    if saved is not None:
+        loop.restore(saved)
 
     def validated(entry: dict[str, Any]) -> None:
         errors = describe_errors(entry["errors"][model.default_head])
@@ -116,16 +121,23 @@ def _run(config: Config, team: Team, report: Report, progress: Callable[[float],
     try:
         loop.run(validated, progress)
     except Diverged as error:
+        if team.leads:
+            state.unlink(missing_ok=True)
         if not loop.position.best:
             raise LimpetError(f"{error}. No model was written: none had learned anything") from None
         if team.leads:
             save_model(
-                _finished(model, parameters.weights(loop.best), config, sources, base), output
+                finished_model(model, parameters.weights(loop.best), config, sources, base), output
             )
-            state.unlink(missing_ok=True)
         raise LimpetError(f"{error}. The last good model is in {output}") from None
 
     at = loop.position
+    if not at.best:
+        cause = "the validation loss never fell. Train longer, or lower learning_rate"
+        if base is None:
+            state.unlink(missing_ok=True)
+            raise LimpetError(f"no model was written: {cause}")
+        report(f"Warning: only the offsets have changed: {cause}")
     kept = at.history[at.best]
     summary = {
         "validation_mae": kept["errors"],
@@ -138,15 +150,13 @@ def _run(config: Config, team: Team, report: Report, progress: Callable[[float],
         "history": at.history,
     }
     report(f"Kept step {kept['steps']}: {describe_errors(kept['errors'][model.default_head])}")
-    if config.replay is not None:
-        before, after = (entry["errors"][REPLAY_HEAD] for entry in (at.history[0], kept))
-        summary["old_domain_mae"] = {"before": before, "after": after}
-        report(f"Old domain before: {describe_errors(before)}")
-        report(f"Old domain after: {describe_errors(after)}")
     if team.leads:
-        model = _finished(model, parameters.weights(loop.best), config, sources, base)
-        _calibrate(model, sources, config, team.device, report)
+        model = finished_model(model, parameters.weights(loop.best), config, sources, base)
+        add_uncertainties(model, sources, config.seed, team.device, report)
         save_model(model, output)
+        if base is not None and config.replay is not None:
+            errors = old_domain_errors(model, base, config, sources[-1], team.device, report)
+            summary["old_domain"] = errors
         draw_curve(at.history, at.best, curve)
         with atomic_path(summary_file) as temporary:
             temporary.write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
@@ -170,55 +180,3 @@ def _identity(config: Config, sources: Sequence[Source], base: Model | None) -> 
     for _, weight in sorted(base.weights.items()) if base else ():
         digest.update(weight.float().numpy().tobytes())
     return identity | {"starting model": digest.hexdigest()}
-
-
-def _finished(
-    model: Model,
-    weights: dict[str, torch.Tensor],
-    config: Config,
-    sources: Sequence[Source],
-    base: Model | None,
-) -> Model:
-    """The model to save: these weights, without the heads that only helped."""
-    dropped = {source.options.head for source in sources if not source.options.keep_head}
-    heads = {name: head for name, head in model.heads.items() if name not in dropped}
-    provenance = {
-        "name": config.output.name,
-        "trained_with": f"limpet {__version__}",
-        "training_data": [Path(source.train.dataset.name).name for source in sources],
-    }
-    if base is not None:
-        provenance["fine_tuned_from"] = base.name
-        if REPLAY_HEAD in heads:
-            heads[REPLAY_HEAD].theory = base.heads[base.head_name(config.start_head)].theory
-    model = replace(model, heads=heads, provenance=provenance)
-    shapes = weight_shapes(model.hypers, len(model.elements), model.target_sizes)
-    return replace(model, weights={key: weights[key].detach().cpu() for key in shapes})
-
-
-def _structures(frames: Frames) -> Iterator[Atoms]:
-    for index in frames.indices.tolist():
-        yield from frames.dataset.structures([index])
-
-
-def _calibrate(
-    model: Model, sources: Sequence[Source], config: Config, device: torch.device, report: Report
-) -> None:
-    for name, head in model.heads.items():
-        own = [source for source in sources if source.options.head == name]
-        samples = [source.train.sample(_COVARIANCE_FRAMES, each_element=50) for source in own]
-        held_out = [
-            (atoms, float(energy))
-            for frames in (source.validation for source in own if not source.options.own_offsets)
-            for atoms, energy in zip(
-                _structures(frames), frames.dataset.energies[frames.indices], strict=True
-            )
-            if np.isfinite(energy)
-        ]
-        seen = (atoms for frames in samples for atoms in _structures(frames))
-        try:
-            head.uncertainty = fit_uncertainty(
-                model, seen, held_out, head=name, seed=config.seed, device=device
-            )
-        except LimpetError as error:  # the weights are worth saving all the same
-            report(f"Warning: the head {name} has no uncertainty: {error}")

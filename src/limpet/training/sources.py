@@ -65,10 +65,13 @@ def open_sources(
     config: Config, atomization: bool | None, report: Callable[[str], None]
 ) -> list[Source]:
     """`atomization` tells which energy the starting model predicts, for the frames to replay."""
-    sources = [_open(options, config, None, report) for options in config.data]
+    sources: list[Source] = []
+    for options in config.data:
+        validated = {source.options.head for source in sources if len(source.validation.indices)}
+        sources.append(_open(options, config, None, options.head not in validated, report))
     if config.replay is not None:
         options = DataOptions(path=config.replay, head=REPLAY_HEAD)
-        replay = _open(options, config, atomization, report)
+        replay = _open(options, config, atomization, True, report)
         # As many old atoms as new ones in an epoch.
         new_atoms = sum(s.train.sizes.sum() * s.options.repeat for s in sources)
         repeat = min(float(new_atoms / replay.train.sizes.sum()), 10.0)
@@ -83,8 +86,9 @@ def open_sources(
                         f"{first.name} gives {first.energy_kind} but {dataset.name} gives "
                         f"{dataset.energy_kind}; choose one with energy_key"
                     )
-    known = frozenset().union(*(source.elements for source in sources))
     for source in sources:
+        same_head = (s.elements for s in sources if s.options.head == source.options.head)
+        known = frozenset[int]().union(*same_head)
         if config.start is None and (unseen := _elements(source.validation) - known):
             names = ", ".join(chemical_symbols[number] for number in sorted(unseen))
             raise LimpetError(f"{source.validation.dataset.name}: no training frame has {names}")
@@ -96,7 +100,11 @@ def _elements(frames: Frames) -> frozenset[int]:
 
 
 def _open(
-    options: DataOptions, config: Config, atomization: bool | None, report: Callable[[str], None]
+    options: DataOptions,
+    config: Config,
+    atomization: bool | None,
+    must_validate: bool,
+    report: Callable[[str], None],
 ) -> Source:
     keys = LabelKeys(options.energy_key, options.forces_key, options.stress_key, options.virial_key)
 
@@ -113,15 +121,17 @@ def _open(
         return Frames(dataset, np.flatnonzero(labelled))
 
     train = frames_of(options.path)
-    if options.validation is None:
-        train, validation = _hold_out(train, config.validation_fraction, config.seed)
+    if options.own_offsets:
+        validation = Frames(train.dataset, train.indices[:0])
+    elif options.validation is None:
+        train, validation = _hold_out(train, config.validation_fraction, config.seed, must_validate)
     else:
         validation = frames_of(options.validation)
     report(f"  {len(train.indices):,} frames to train on, {len(validation.indices):,} to validate")
     return Source(options, train, validation, _elements(train))
 
 
-def _hold_out(frames: Frames, fraction: float, seed: int) -> tuple[Frames, Frames]:
+def _hold_out(frames: Frames, fraction: float, seed: int, must: bool) -> tuple[Frames, Frames]:
     """A random part, which leaves every element in training.
 
     As in MAD-1.5, monomers, dimers and trimers stay too, unless there is little else.
@@ -130,7 +140,7 @@ def _hold_out(frames: Frames, fraction: float, seed: int) -> tuple[Frames, Frame
     wanted = min(max(round(fraction * total), 2), MOST_HELD_OUT, total // 2)
     order = np.random.default_rng(seed).permutation(total)
     tiny = (frames.sizes <= 3) & ~frames.dataset.pbc[frames.indices].any(axis=1)
-    if tiny.mean() < 0.5:
+    if tiny.mean() < 0.5 or not must:
         order = order[~tiny[order]]
     contains, held = frames.contains(), np.zeros(total, dtype=bool)
     remaining = contains.sum(axis=0)
@@ -138,7 +148,7 @@ def _hold_out(frames: Frames, fraction: float, seed: int) -> tuple[Frames, Frame
         if wanted and (remaining[contains[frame]] > 1).all():
             remaining -= contains[frame]
             held[frame], wanted = True, wanted - 1
-    if not held.any():
+    if must and not held.any():
         raise LimpetError(
             f"{frames.dataset.name}: its {total} labelled frames are too few to hold any out; "
             "add frames, or name a validation file"
@@ -150,6 +160,8 @@ def _hold_out(frames: Frames, fraction: float, seed: int) -> tuple[Frames, Frame
 
 def cut_batches(picks: Indices, batch_atoms: int) -> list[Indices]:
     """Cut rows of (source, frame, atoms) into runs of about `batch_atoms` atoms."""
+    if not len(picks):
+        return []
     ends = np.cumsum(picks[:, 2])
     count = max(round(ends[-1] / batch_atoms), 1)
     cuts = np.searchsorted(ends - picks[:, 2] / 2, np.arange(1, count) * ends[-1] / count)

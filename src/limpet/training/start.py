@@ -1,6 +1,6 @@
 """The model that a run starts from: a fresh one, or a pretrained one fitted to the new heads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,9 @@ _TARGET_NAMES = {
 }
 
 
-def starting_model(config: Config, sources: Sequence[Source], base: Model | None) -> Model:
+def starting_model(
+    config: Config, sources: Sequence[Source], base: Model | None, report: Callable[[str], None]
+) -> Model:
     """Its offsets and scales are the base's, or neutral; `baseline` fits them."""
     seen = frozenset().union(*(source.elements for source in sources))
     if base is None:
@@ -51,7 +53,15 @@ def starting_model(config: Config, sources: Sequence[Source], base: Model | None
     heads = {}
     for name in dict.fromkeys(source.options.head for source in sources):
         own = [source for source in sources if source.options.head == name]
-        heads[name] = _head(name, own, len(elements), direct)
+        heads[name] = head = _head(name, own, len(elements), direct)
+        taught = {number for source in own for number in source.elements}
+        if base is not None and base_head is not None:
+            taught.update(base.elements_of(base.head_name(config.start_head)))
+            head.energy_kind = head.energy_kind or base_head.energy_kind
+        if taught != trained:
+            head.elements = tuple(sorted(taught))
+    if _states_vary(sources) and not hypers.system_conditioning:
+        report("Warning: the frames differ in charge or multiplicity, which this model cannot see")
     zbl = base is not None and base.zbl_radii is not None
     if base is not None and config.zbl not in (None, zbl):
         raise LimpetError(f"zbl cannot change in fine-tuning, and {base.name} has zbl: {zbl}")
@@ -66,11 +76,18 @@ def starting_model(config: Config, sources: Sequence[Source], base: Model | None
     return model
 
 
+def _states_vary(sources: Sequence[Source]) -> bool:
+    """Whether frames differ in `charge` or `spin_multiplicity`. A `spin` has too many meanings."""
+    states = np.concatenate([source.train.dataset.states[:, :2] for source in sources])
+    return bool(np.ptp(np.where(np.isnan(states), (0, 1), states), axis=0).any())
+
+
 def _hypers(config: Config, sources: Sequence[Source]) -> Hypers:
     atoms = sum(int(source.train.sizes.sum()) for source in sources)
     size = config.size or ("xs" if atoms >= _ATOMS_FOR_XS else "tiny")
     try:
-        return Hypers(**SIZES[size] | config.network)
+        conditioning = {"system_conditioning": _states_vary(sources)}
+        return Hypers(**SIZES[size] | conditioning | config.network)
     except ValidationError as error:
         raise LimpetError(f"network: {describe(error)}") from None
 
@@ -91,7 +108,7 @@ def _head(name: str, sources: Sequence[Source], elements: int, direct: bool) -> 
     }
     theory = next((source.options.theory for source in sources if source.options.theory), None)
     main = next(source.train.dataset for source in sources if not source.options.own_offsets)
-    kind: Any = main.energy_kind
+    kind: Any = main.energy_kind if np.isfinite(main.energies).any() else None
     return Head(targets, torch.zeros_like(ones), theory, energy_kind=kind)
 
 

@@ -96,7 +96,8 @@ class Tape:
 
     def record_backward(self) -> dict[Value, Value]:
         """Carry the gradients sent so far back through the ops, and return those of all values."""
-        for out, pullback in reversed(self._pullbacks):
+        while self._pullbacks:  # emptied, as they refer to this tape and would keep it alive
+            out, pullback = self._pullbacks.pop()
             if out in self._gradients:
                 pullback(self._gradients[out])
         return self._gradients
