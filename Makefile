@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-MODEL ?= pet-mad-xs
+MODEL ?= starter
 
 .PHONY: demo test lint
 

@@ -64,6 +64,7 @@ def test_a_run_learns_and_leaves_its_three_files(trained):
     energy, forces, _ = errors(trained.model, frames)
     assert energy < 0.03
     assert forces < 0.2 * np.mean([np.abs(a.get_forces()) for a in frames])
+    assert errors(trained.model, frames, direct=True)[1] < 3 * forces
     assert limpet.load(trained.model).predict(frames[0])[0].energy_uncertainty > 0
     assert load_model(trained.model).heads["energy"].theory == "EMT"
     assert trained.curve.read_bytes().startswith(b"\x89PNG")

@@ -14,8 +14,8 @@ data:
 size: tiny
 zbl: true
 direct: true
-epochs: 64
+epochs: 36
 learning_rate: 3e-3
 weight_decay: 0.1
 warmup: 0.03
-loss: {energy: 1.0, forces: 1.5, stress: 0.5, direct_forces: 0.15, direct_stress: 0.05}
+loss: {energy: 1.0, forces: 1.5, stress: 0.5, direct_forces: 1.0, direct_stress: 0.05}

@@ -8,10 +8,18 @@ from limpet.errors import ModelError
 
 REPOSITORY = "lab-cosmo/upet"
 PROBE_SECONDS = 5
+STARTER = "starter"  # the small model inside the package
+STARTER_FILE = Path(__file__).with_name("starter.safetensors")
+
+
+def is_starter(name_or_path: str | os.PathLike[str]) -> bool:
+    return isinstance(name_or_path, str) and name_or_path.lower() == STARTER
 
 
 def locate(name_or_path: str | os.PathLike[str]) -> tuple[Path, Release | None]:
     """A model's file, downloaded if need be, and its release if it was given by name."""
+    if is_starter(name_or_path):
+        return STARTER_FILE, None
     text = os.fspath(name_or_path)
     path = _expand(text)
     try:
@@ -79,7 +87,8 @@ def download(release: Release) -> Path:
 def _unavailable(release: Release, url: str, cause: str) -> ModelError:
     return ModelError(
         f"{release.label} is not on this machine and could not be downloaded ({cause}). "
-        f"Download {url} elsewhere and save it as {models_folder() / release.filename}"
+        f"Download {url} elsewhere and save it as {models_folder() / release.filename} - or, "
+        f"only to try limpet out, use the model {STARTER}"
     )
 
 

@@ -22,6 +22,8 @@ _FRAMES, _PREDICTED_FRAMES, _FRAMES_OF_EACH_ELEMENT = 20_000, 1_000, 10
 _LENGTH = 0.3  # Å; forces times this stand in for the spread of energies where that is smaller
 # Typical errors in eV/atom that no training mends: at all, and where the forces are right already.
 _HOPELESS, _HOPELESS_WITH_GOOD_FORCES = 15.0, 0.75
+# A direct output sums a dozen edges; at full scale, each step's noise would outweigh its signal.
+_DIRECT_SCALE = 0.3
 _OUTLIER_FACTOR, _SMALLEST_OUTLIER = 15.0, 2.0  # on the median error; eV/atom
 
 Report = Callable[[str], None]
@@ -43,7 +45,9 @@ class Baseline(BaseModel):
         for name, head in model.heads.items():
             for quantity, target in head.targets.items():
                 if quantity not in inherited:
-                    target.scale = torch.full_like(target.scale, self.spreads[name][quantity])
+                    share = 1.0 if quantity == "energy" else _DIRECT_SCALE
+                    scale = share * self.spreads[name][quantity]
+                    target.scale = torch.full_like(target.scale, scale)
 
 
 @dataclass(frozen=True)

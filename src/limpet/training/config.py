@@ -44,7 +44,7 @@ class LossOptions(_Options):
     energy: NonNegative = 1.0
     forces: NonNegative = 1.0
     stress: NonNegative = 0.3
-    direct_forces: NonNegative = 0.1
+    direct_forces: NonNegative = 1.0
     direct_stress: NonNegative = 0.1
 
 

@@ -33,7 +33,8 @@ def initial_weights(
         if is_element_table(key, weights):
             weights[key] = _EMBEDDING_SIZE * embeddings.correlate(weight, elements)
         elif "_last_layers" in key:
-            weight *= _READOUT_GAIN
+            # A direct head that starts as noise learns to silence its features for good.
+            weight *= _READOUT_GAIN if len(weight) == 1 else 0.0
         elif key.endswith("edge_embedder.weight"):
             width = len(weight)
             weight.normal_(generator=generator)

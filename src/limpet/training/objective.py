@@ -23,7 +23,9 @@ QUANTITIES = ("energy", "forces", "stress", "direct_forces", "direct_stress")
 PENALTY, ABSOLUTE, COUNT = range(3)
 _SHIFT_UNIT = 3.0  # eV, so that offsets move fast enough at the weights' learning rate
 _VOIGT = [0, 4, 8, 5, 2, 1]  # of a flattened 3 × 3 tensor
-_SMOOTHING = 1e-3  # eV or eV/Å; the absolute error is rounded off below this
+# In eV or eV/Å: the absolute error is rounded off below this. With a sharp one, the many labels
+# near zero would hold a direct head at zero.
+_SMOOTHING, _DIRECT_SMOOTHING = 1e-3, 1.0
 
 
 class Objective(torch.nn.Module):
@@ -115,18 +117,25 @@ class Objective(torch.nn.Module):
         for quantity, (predicted, labels) in pairs.items():
             row_heads = heads[owners] if quantity.endswith("forces") else heads
             units = densities if quantity.endswith("stress") else np.ones(len(labels))
-            sums[:, QUANTITIES.index(quantity)] = self._sums(predicted, labels, row_heads, units)
+            smoothing = _DIRECT_SMOOTHING if quantity.startswith("direct") else _SMOOTHING
+            column = self._sums(predicted, labels, row_heads, units, smoothing)
+            sums[:, QUANTITIES.index(quantity)] = column
         return sums
 
     def _sums(
-        self, predicted: Tensor, labels: np.ndarray, heads: np.ndarray, units: np.ndarray
+        self,
+        predicted: Tensor,
+        labels: np.ndarray,
+        heads: np.ndarray,
+        units: np.ndarray,
+        smoothing: float,
     ) -> Tensor:
         """(heads, 3). `units` turn a row's errors into those to report."""
         known = np.isfinite(labels[:, 0])
         errors = predicted - self._tensor(np.nan_to_num(labels))
         penalties = errors.square().mean(dim=1)
         if not self._squared:  # of the whole vector or tensor, so that no direction is special
-            penalties = (penalties + _SMOOTHING**2).sqrt()
+            penalties = (penalties + smoothing**2).sqrt() - smoothing
         reported = errors.detach()[:, _VOIGT] if labels.shape[1] == 9 else errors.detach()
         absolute = reported.abs().mean(dim=1) * self._tensor(units * known)
         columns = torch.stack([penalties, absolute, torch.ones_like(penalties)], dim=1)
