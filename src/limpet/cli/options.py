@@ -31,6 +31,11 @@ Device = Annotated[
 ]
 Dtype = Annotated[Precision, typer.Option("--dtype", help="The network's precision.")]
 
+XyzOutput = Annotated[
+    Path, typer.Option("--output", "-o", help="Extended XYZ; may end in .gz, .bz2 or .xz.")
+]
+Seed = Annotated[int, typer.Option("--seed", metavar="S", help="Decides every random choice.")]
+
 EnergyKey = Annotated[
     str | None, typer.Option("--energy-key", metavar="KEY", help="The energy label, in eV.")
 ]

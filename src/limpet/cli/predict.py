@@ -12,9 +12,7 @@ from limpet.cli.progress import progress_bar
 
 def predict(
     file: Annotated[Path, typer.Argument(help="Structures, in any format that ASE reads.")],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="Extended XYZ; may end in .gz, .bz2 or .xz.")
-    ],
+    output: options.XyzOutput,
     model: options.Model = options.DEFAULT_MODEL,
     head: options.Head = None,
     direct: options.Direct = False,

@@ -19,6 +19,7 @@ from limpet.evaluation import inspection_checks as checks
 from limpet.evaluation.inspection_energies import energy_outliers, fit_residuals
 from limpet.io.dataset import naming_file
 from limpet.io.frame import Frame
+from limpet.io.identity import identity
 from limpet.io.labels import LabelFinder, LabelKeys, Labels, Moments, find_moments
 from limpet.io.structures import read_frames
 
@@ -127,7 +128,7 @@ class _Survey:
         self.found += [(index, kind, detail) for kind, detail in checks.check_frame(frame, labels)]
 
         self.moments.update(key for key in _MOMENTS if getattr(moments, key) is not None)
-        if (first := self.first_seen.setdefault(checks.identity(frame, moments), index)) != index:
+        if (first := self.first_seen.setdefault(identity(frame, moments), index)) != index:
             gap = abs(self.energies[index] - self.energies[first]) / len(frame.numbers)
             differs = f", but its energy differs by {gap:.3g} eV/atom" if gap > 1e-3 else ""
             self.found.append((index, checks.DUPLICATE, f"the same as frame {first}{differs}"))

@@ -1,6 +1,5 @@
 """The signs of a failed calculation or a slip in units that one frame can show."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,9 +8,8 @@ from ase.data import chemical_symbols, covalent_radii
 from limpet.errors import StructureError
 from limpet.graph.geometry import MAX_COORDINATE, Floats
 from limpet.graph.search import find_pairs
-from limpet.io.dataset import STATE_KEYS
 from limpet.io.frame import Frame
-from limpet.io.labels import Labels, Moments
+from limpet.io.labels import Labels
 from limpet.io.stress import UNITS
 
 KINDS = LABELS, GEOMETRY, FORCE, CONTACT, ENERGY, DUPLICATE, NET_FORCE, STRESS = (
@@ -72,16 +70,6 @@ def check_stress_unit(virials: Sequence[float]) -> list[str]:
         f"the stress may be in GPa or kbar, or be a virial: read as eV/Å³, it typically amounts to "
         f"{median:,.0f} eV per atom, which takes extreme pressure"
     ]
-
-
-def identity(frame: Frame, moments: Moments) -> bytes:
-    """Equal for the same atoms in any order, to 1e-4 Å, in the same cell and electronic state."""
-    spins = [x for x in (moments.initial, moments.sites) if x is not None]
-    rows = np.column_stack([frame.numbers, frame.positions, *spins]).round(4) + 0.0  # no -0.0
-    digest = hashlib.blake2b(rows[np.lexsort(rows.T)].tobytes(), digest_size=16)
-    digest.update((frame.cell[frame.pbc].round(4) + 0.0).tobytes() + frame.pbc.tobytes())
-    digest.update(" ".join(str(frame.info.get(key)) for key in STATE_KEYS).encode(errors="replace"))
-    return digest.digest()
 
 
 def _closest_contact(frame: Frame) -> str | None:

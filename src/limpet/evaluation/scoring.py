@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.data import atomic_numbers, chemical_symbols
+from ase.data import chemical_symbols
 
 from limpet.errors import LimpetError, StructureError
 from limpet.evaluation.energy_choice import choose_energy
@@ -16,6 +16,7 @@ from limpet.evaluation.scores import Scores
 from limpet.evaluation.sources import Source, make_source
 from limpet.evaluation.tally import Tally
 from limpet.evaluation.theory import Theory, find_theory, same_functional
+from limpet.io.elements import parse_elements
 from limpet.io.labels import LabelFinder, LabelKeys
 from limpet.io.structures import frame_error, read_structures, structure_format
 
@@ -219,12 +220,7 @@ def _allowed(
     source: Source, skip_unknown: bool, elements: Collection[str] | None
 ) -> frozenset[int] | None:
     """The elements of the frames that are kept; None keeps all."""
-    allowed = None
-    if elements is not None:
-        symbols = elements.replace(",", " ").split() if isinstance(elements, str) else elements
-        if wrong := [symbol for symbol in symbols if symbol not in atomic_numbers]:
-            raise LimpetError(f"{wrong[0]!r} is not the symbol of an element")
-        allowed = frozenset(atomic_numbers[symbol] for symbol in symbols)
+    allowed = None if elements is None else parse_elements(elements)
     if not skip_unknown:
         return allowed
     if source.elements is not None:

@@ -12,9 +12,9 @@ from ase import Atoms
 from limpet import __version__
 from limpet.errors import LimpetError, StructureError
 from limpet.io.atomic import check_output
-from limpet.io.compression import plain_name
 from limpet.io.resumable import ResumableOutput, file_stamp
 from limpet.io.structures import frame_error, read_structures, structure_format
+from limpet.io.xyz_output import check_xyz_output
 from limpet.io.xyz_writer import format_frame
 
 PREFIX = "limpet_"
@@ -29,12 +29,7 @@ class Summary:
 
 def check_paths(source: Path, output: Path, other_inputs: Iterable[Path] = ()) -> None:
     """Raise for whatever can be known to be wrong before a model is loaded."""
-    check_output(output, [source, *other_inputs])
-    if Path(plain_name(output)).suffix.lower() not in (".xyz", ".extxyz"):
-        raise LimpetError(
-            f"cannot write {output}: predictions are written as extended XYZ, so the name must end "
-            "in .xyz or .extxyz, optionally followed by .gz, .bz2 or .xz"
-        )
+    check_xyz_output(output, [source, *other_inputs], "predictions")
     structure_format(source)
 
 
