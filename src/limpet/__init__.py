@@ -7,6 +7,8 @@ from limpet.errors import LimpetError, ModelError, StructureError
 
 if TYPE_CHECKING:
     from limpet.calculator import Calculator
+    from limpet.datasets.generation import generate
+    from limpet.datasets.splitting import split
     from limpet.evaluation.scoring import evaluate
     from limpet.potential import Potential, load
     from limpet.prediction import Prediction
@@ -25,7 +27,9 @@ __all__ = [
     "benchmark",
     "calibrate",
     "evaluate",
+    "generate",
     "load",
+    "split",
     "train",
 ]
 
@@ -37,7 +41,9 @@ _MODULES = {
     "benchmark": "protocols.mad",
     "calibrate": "training.calibration",
     "evaluate": "evaluation.scoring",
+    "generate": "datasets.generation",
     "load": "potential",
+    "split": "datasets.splitting",
     "train": "training.run",
 }
 

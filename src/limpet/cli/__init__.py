@@ -10,7 +10,17 @@ from typing import Annotated, NoReturn
 import typer
 
 from limpet import LimpetError, __version__
-from limpet.cli import benchmark, calibrate, evaluate, inspect, models, predict, train
+from limpet.cli import (
+    benchmark,
+    calibrate,
+    evaluate,
+    generate,
+    inspect,
+    models,
+    predict,
+    split,
+    train,
+)
 
 INTERRUPTED = 130  # the shell's exit status for Ctrl-C
 
@@ -27,6 +37,8 @@ app.command()(calibrate.calibrate)
 app.command()(evaluate.evaluate)
 app.command()(benchmark.benchmark)
 app.command()(inspect.inspect)
+app.command()(generate.generate)
+app.command()(split.split)
 app.add_typer(models.app, name="models")
 
 
