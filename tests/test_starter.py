@@ -1,0 +1,46 @@
+"""The model that ships inside the package."""
+
+import numpy as np
+import pytest
+from ase.build import bulk
+
+import limpet
+from limpet.checkpoints import hub
+
+
+def test_it_is_small_and_whole():
+    potential = limpet.load("starter")
+    assert hub.STARTER_FILE.stat().st_size <= 5e6
+    assert (potential.model.name, potential.head.theory) == ("starter", "PBE")
+    assert potential.model.zbl_radii is not None
+    assert "forces_uncertainty" in potential.extras
+
+
+@pytest.mark.parametrize(
+    ("formula", "lattice", "measured"),
+    [("Si", "diamond", 5.431), ("Cu", "fcc", 3.615), ("MgO", "rocksalt", 4.212)],
+)
+def test_lattice_constants_are_within_three_percent(formula, lattice, measured):
+    crystals = [bulk(formula, lattice, a=measured * factor) for factor in (0.97, 1.03)]
+    small, large = limpet.load("starter").predict(crystals)
+    assert small.stress[0] < 0 < large.stress[0]
+
+
+def test_direct_forces_follow_the_conservative_ones():
+    atoms = bulk("MgO", "rocksalt", a=4.25, cubic=True).repeat(2)
+    atoms.rattle(0.15, seed=0)
+    forces = [limpet.load("starter", direct=d).predict(atoms)[0].forces.ravel() for d in (0, 1)]
+    assert np.corrcoef(*forces)[0, 1] > 0.8
+
+
+def test_its_errors_on_held_out_data(shared_data):
+    scores = limpet.evaluate(shared_data / "broad-pbe/test.xyz.gz", "starter").to_dict()
+    assert scores["force_mae"] < 300
+
+
+def test_a_failed_download_suggests_it_and_never_uses_it(tmp_path, monkeypatch):
+    for variable in ("LIMPET_MODELS", "HF_HUB_CACHE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(limpet.ModelError, match="use the model starter"):
+        limpet.load("pet-mad-s")
