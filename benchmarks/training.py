@@ -24,6 +24,7 @@ def limpet_seconds(work: Work, folder: Path, size: str, atoms: int) -> float:
         "data": {"path": "train.xyz", "validation": "validation.xyz"},
         "output": "limpet.safetensors",
         "size": size,
+        "direct": False,
         "epochs": EPOCHS,
         "batch_atoms": round(atoms * BATCH / FRAMES[size]),
         "optimizer": "adamw",

@@ -130,4 +130,4 @@ def test_demo():
     good = subprocess.run([*command, "model.ckpt"], capture_output=True, text=True)
     assert good.returncode == 0 and "silicon" in good.stdout, good.stderr
     bad = subprocess.run([*command, "absent.ckpt"], capture_output=True, text=True)
-    assert bad.returncode == 1 and "MODEL=" in bad.stderr and "Traceback" not in bad.stderr
+    assert bad.returncode == 1 and "absent.ckpt" in bad.stderr and "Traceback" not in bad.stderr

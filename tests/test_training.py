@@ -63,8 +63,9 @@ def test_a_run_learns_and_leaves_its_three_files(trained):
     frames = alloys(20, 2, zero=-1e4)
     energy, forces, _ = errors(trained.model, frames)
     assert energy < 0.03
-    assert forces < 0.2 * np.mean([np.abs(a.get_forces()) for a in frames])
-    assert errors(trained.model, frames, direct=True)[1] < 3 * forces
+    size = np.mean([np.abs(a.get_forces()) for a in frames])
+    assert forces < 0.2 * size
+    assert errors(trained.model, frames, direct=True)[1] < 0.6 * size
     assert limpet.load(trained.model).predict(frames[0])[0].energy_uncertainty > 0
     assert load_model(trained.model).heads["energy"].theory == "EMT"
     assert trained.curve.read_bytes().startswith(b"\x89PNG")

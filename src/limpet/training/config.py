@@ -62,7 +62,7 @@ class Config(_Options):
     size: Literal["tiny", "xs", "s"] | None = None  # None: by the amount of data
     network: dict[str, Any] = {}  # hyperparameters that replace the size's
     zbl: bool | None = None  # None: as the starting model, and otherwise off
-    direct: bool | None = None  # likewise
+    direct: bool | None = None  # None: as the starting model, and otherwise on
 
     minutes: Positive | None = None
     epochs: int | None = Field(None, gt=0, strict=True)

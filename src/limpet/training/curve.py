@@ -24,7 +24,12 @@ def draw_curve(history: Sequence[Mapping[str, Any]], best: int, path: Path) -> N
     steps = [entry["steps"] for entry in history]
     for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
         for head in (head for head, errors in heads.items() if name in errors):
-            axes.plot(steps, [entry["errors"][head][name] for entry in history], ".-", label=head)
+            axes.plot(
+                steps,
+                [entry["errors"][head][name] for entry in history],
+                ".-",
+                label=f"head {head}",
+            )
         axes.axvline(steps[best], color="grey", linestyle=":", label="weights kept")
         axes.set(xlabel="step", ylabel=f"validation MAE, {UNITS[name]}", title=name, yscale="log")
     axes.legend(frameon=False)

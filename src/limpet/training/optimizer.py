@@ -28,7 +28,7 @@ def choose_settings(config: Config, hypers: Hypers) -> Settings:
     name = config.optimizer or ("muon" if hypers.d_node <= 256 else "adamw")
     rate = (4e-3 if name == "muon" else 2e-3) * min(64 / hypers.d_pet, 1.0)
     if config.start is not None and config.tune == "all":
-        rate /= 5
+        rate /= 2 if name == "muon" else 5  # for XS and S with AdamW, the paper's rates
     decay = config.weight_decay
     if decay is None:
         decay = 0.03 if config.start is None else 0.0

@@ -48,7 +48,9 @@ def starting_model(
     base_head = None if base is None else base.heads[base.head_name(config.start_head)]
     direct = config.direct
     if direct is None:
-        direct = base_head is not None and "direct_forces" in base_head.targets
+        # Without direct forces to predict, a new network on diverse data soon drops the edges'
+        # directions as noise, and never learns angles.
+        direct = base_head is None or "direct_forces" in base_head.targets
 
     heads = {}
     for name in dict.fromkeys(source.options.head for source in sources):
