@@ -54,7 +54,7 @@ def li3ps4(data: Path, folder: Path) -> list[Row]:
         "from the starter, heads only": {"start": "starter", "tune": "heads"},
     }
     return [
-        score(f"Li3PS4 {name}", test, train, folder, epochs=100, **options)
+        score(f"Li3PS4 {name}", test, train, folder, epochs=50, **options)
         for name, options in starts.items()
     ]
 

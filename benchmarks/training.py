@@ -16,6 +16,14 @@ FRAMES = {"xs": 320, "s": 96}
 BATCH = 16  # structures
 EPOCHS = 3
 WIDTHS = {"xs": (128, 2, 7.5, 8), "s": (256, 3, 8.0, 16)}
+TIMED_RUN = """
+import sys, time, limpet
+def progress(done):
+    print("done", done, time.perf_counter())
+    if done >= 1:
+        sys.exit()
+limpet.train(sys.argv[1], progress=progress)
+"""
 
 
 def limpet_seconds(work: Work, folder: Path, size: str, atoms: int) -> float:
@@ -32,12 +40,11 @@ def limpet_seconds(work: Work, folder: Path, size: str, atoms: int) -> float:
         "loss": {"kind": "rmse"},
     }
     (folder / "limpet.yaml").write_text(json.dumps(options))
-    outcome = work.run("limpet", "-m", "limpet", "train", folder / "limpet.yaml")
+    outcome = work.run("limpet", "-c", TIMED_RUN, folder / "limpet.yaml")
     outcome.announce(f"limpet train, {size}")
-    history = json.loads((folder / "limpet.summary.json").read_text())["history"]
-    first, last = next(entry for entry in history if entry["epoch"]), history[-1]
-    per_step = (last["seconds"] - first["seconds"]) / (last["steps"] - first["steps"])
-    return per_step * last["steps"] / EPOCHS
+    marks = [tuple(map(float, m)) for m in re.findall(r"^done (\S+) (\S+)", outcome.output, re.M)]
+    (start, began), *_, (end, ended) = (mark for mark in marks if mark[0] * EPOCHS >= 1)
+    return (ended - began) / ((end - start) * EPOCHS)
 
 
 def mtt_seconds(work: Work, folder: Path, size: str) -> float:
