@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,11 +17,16 @@ from limpet.cli import main
 ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/data/checkpoints"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NEEDS = re.compile(r"<!-- needs: (.*) -->")
 BLOCK = re.compile(r"^```(python|console|sh|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
+    needs = NEEDS.match(page.read_text(encoding="utf-8"))
+    for module in needs[1].split() if needs else []:
+        if not find_spec(module):
+            pytest.skip(f"its examples need {module}")
     shutil.copyfile(FIXTURES / "mad-1.5-layout.ckpt", tmp_path / "model.ckpt")
     shutil.copyfile(FIXTURES / "structures.xyz", tmp_path / "structures.xyz")
     # The small model stands in for every published one.

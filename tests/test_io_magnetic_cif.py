@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from limpet import LimpetError
-from limpet.io.labels import find_moments
+from limpet.io.moments import find_moments
 from limpet.io.structures import read_structures
 
 # A mirror normal to c, and a centring that reverses time.

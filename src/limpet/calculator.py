@@ -26,8 +26,11 @@ class Calculator(BaseCalculator):
         dtype: str | torch.dtype = "float32",
         head: str | None = None,
         direct: bool = False,
+        spin: str | None = None,
     ) -> None:
-        self.potential = load(model, device=device, dtype=dtype, head=head, direct=direct)
+        self.potential = load(
+            model, device=device, dtype=dtype, head=head, direct=direct, spin=spin
+        )
         name, head_name = self.potential.model.name, self.potential.head_name
         # `check_state` and `calculate` do the caching.
         super().__init__({"model": name, "head": head_name, "direct": direct}, use_cache=False)
@@ -79,6 +82,7 @@ class Calculator(BaseCalculator):
             except StructureError as error:
                 raise StructureError(f"cannot evaluate this structure: {error.cause}") from None
             results = {name: value for name, value in vars(prediction).items() if value is not None}
+            results.pop("virials", None)
             self.results = self.results | results | {"free_energy": prediction.energy}
             self.atoms, self._state = atoms.copy(), _state(atoms)
         if "stress" not in self.results and any(name.startswith("stress") for name in properties):

@@ -1,5 +1,8 @@
 """The errors that limpet raises on purpose. The command line prints them without a traceback."""
 
+from importlib import import_module
+from types import ModuleType
+
 
 class LimpetError(Exception):
     """Something is wrong with the user's input; the message says what."""
@@ -16,3 +19,13 @@ class StructureError(LimpetError, ValueError):
         super().__init__(cause if index is None else f"structure {index}: {cause}")
         self.cause = cause
         self.index = index
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a module that comes with one of the package's extras."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise LimpetError(
+            f'this needs {error.name}: run pip install ".[{extra}]" in limpet\'s folder'
+        ) from error

@@ -41,6 +41,7 @@ def load(
     dtype: str | torch.dtype = "float32",
     head: str | None = None,
     direct: bool = False,
+    spin: str | None = None,
 ) -> "Potential":
     """Prepare a model for prediction, from a published name such as "pet-mad-s" or a file.
 
@@ -48,9 +49,8 @@ def load(
     the non-conservative heads: faster, but not the energy's gradient.
     """
     place, precision = choose_device(device), _dtype(dtype)
-    return Potential(
-        model if isinstance(model, Model) else load_model(model), place, precision, head, direct
-    )
+    model = model if isinstance(model, Model) else load_model(model)
+    return Potential(model, place, precision, head, direct, spin)
 
 
 def _dtype(dtype: str | torch.dtype) -> torch.dtype:
@@ -75,8 +75,18 @@ class Potential:
     """A model that is ready to predict. `load` makes one."""
 
     def __init__(
-        self, model: Model, device: torch.device, dtype: torch.dtype, head: str | None, direct: bool
+        self,
+        model: Model,
+        device: torch.device,
+        dtype: torch.dtype,
+        head: str | None,
+        direct: bool,
+        spin: str | None = None,
     ) -> None:
+        if spin is not None:
+            raise ModelError(f"{model.name} has no spins; `limpet train --spin` adds them")
+        self.spin: str | None = None
+        self._names_head = head is not None or len(model.heads) > 1
         self.model, self.device, self.dtype, self.direct = model, device, dtype, direct
         self.head_name = model.head_name(head)
         self.head = model.heads[self.head_name]
@@ -118,7 +128,27 @@ class Potential:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts from the model again: the fast path holds raw addresses."""
-        return Potential, (self.model, self.device, self.dtype, self.head_name, self.direct)
+        choices = (self.device, self.dtype, self.head_name, self.direct, self.spin)
+        return Potential, (self.model, *choices)
+
+    @property
+    def tags(self) -> dict[str, Any]:
+        """What results record about their source. None stands for nothing to record."""
+        return {
+            "model": self.model.name,
+            "theory": self.head.theory,
+            "head": self.head_name if self._names_head else None,
+            "direct": self.direct or None,
+            "spin": self.spin,
+        }
+
+    @property
+    def description(self) -> str:
+        details = [self.head.theory or "level of theory not recorded"]
+        details += [f"head {self.head_name}"] if self._names_head else []
+        details += ["direct forces"] if self.direct else []
+        details += [f"{self.spin} moments"] if self.spin else []
+        return f"{self.model.name} ({', '.join(details)})"
 
     @property
     def extras(self) -> tuple[str, ...]:
@@ -222,6 +252,7 @@ class Potential:
                 energy=float(totals[n]),
                 energies=batch.energies[atoms],
                 forces=batch.forces[atoms],
+                virials=None if batch.virials is None else batch.virials[atoms],
                 stress=None if stresses is None else stresses[n],
                 energy_uncertainty=None if sigmas is None else float(sigmas[n]),
                 energy_ensemble=None if deviations is None else totals[n] + deviations[n],

@@ -22,6 +22,10 @@ class Prediction:
     stress: Floats | None  # (6,) in Voigt order, eV/Å³; needs a periodic cell
     energy_uncertainty: float | None  # eV, one standard deviation of `energy`
     energy_ensemble: Floats | None  # (members,), eV; its mean is `energy`
+    virials: Floats | None = None  # (atoms, 3, 3), eV; their sum is the volume times the stress
+    # Of a spin model, shaped like the initial moments:
+    magmoms: Floats | None = None  # μB; the moments that the energy belongs to
+    magmoms_gradient: Floats | None = None  # eV/μB; dE/dm there
     # The extras:
     energies_uncertainty: Floats | None = None  # (atoms,), eV
     forces_uncertainty: Floats | None = None  # (atoms, 3), the members' standard deviation

@@ -12,12 +12,24 @@ import typer
 from limpet import LimpetError, __version__
 from limpet.cli import (
     benchmark,
+    build,
     calibrate,
+    clean,
     evaluate,
+    export,
     generate,
     inspect,
+    ipi,
+    label,
+    lammps,
+    mag188,
+    magnet,
+    md,
+    mendeleev,
     models,
     predict,
+    relax,
+    select,
     split,
     train,
 )
@@ -32,13 +44,27 @@ app = typer.Typer(
     rich_markup_mode=None,  # file names may hold [brackets], and Rich is slow to import
 )
 app.command()(predict.predict)
+app.command()(relax.relax)
+app.command()(md.md)
+app.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})(
+    lammps.lammps
+)
+app.command()(ipi.ipi)
 app.command()(train.train)
 app.command()(calibrate.calibrate)
 app.command()(evaluate.evaluate)
-app.command()(benchmark.benchmark)
 app.command()(inspect.inspect)
 app.command()(generate.generate)
+app.command()(label.label)
+app.command()(clean.clean)
+app.command()(select.select)
 app.command()(split.split)
+app.command()(build.build)
+benchmark.app.command()(mag188.mag188)
+benchmark.app.command()(mendeleev.mendeleev)
+models.app.command()(export.export)
+app.add_typer(benchmark.app, name="benchmark")
+app.add_typer(magnet.app, name="magnet")
 app.add_typer(models.app, name="models")
 
 

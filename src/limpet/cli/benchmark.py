@@ -1,6 +1,5 @@
 """`limpet benchmark`."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,14 +10,15 @@ from limpet.cli.evaluate import check_paths, load_source, show
 from limpet.cli.options import Precision
 from limpet.cli.progress import progress_bar
 
+app = typer.Typer(help="Run the published benchmarks.", no_args_is_help=True)
 
-class Name(StrEnum):
-    mad = "mad"
-    madbench = "madbench"
+_BESIDE = "The paper's figures stand beside it if the data and level of theory are the paper's."
 
 
+@app.command("madbench", help=f"Table 5 of the MAD-1.5 paper: MADBench.\n\n{_BESIDE}")
+@app.command("mad", help=f"Table 4 of the MAD-1.5 paper: its test set.\n\n{_BESIDE}")
 def benchmark(
-    name: Annotated[Name, typer.Argument(help="The MAD-1.5 test set, or MADBench.")],
+    context: typer.Context,
     path: Annotated[Path, typer.Argument(help="Your copy of the data: its file, or its folder.")],
     model: options.OptionalModel = None,
     calculator: options.Calculator = None,
@@ -37,20 +37,17 @@ def benchmark(
     device: options.Device = None,
     dtype: options.Dtype = Precision.float32,
 ) -> None:
-    """Print Table 4 (mad) or Table 5 (madbench) of the MAD-1.5 paper for a model.
-
-    The paper's figures stand beside the model's if the data and level of theory are the paper's.
-    """
     from limpet.io.labels import LabelKeys
     from limpet.io.structures import count_structures
     from limpet.protocols import mad
 
-    file = mad.find_data(name.value, path)
+    name = str(context.info_name)
+    file = mad.find_data(name, path)
     check_paths(file, model, json, report)
     source = load_source(model, calculator, predictions, head, direct, device, dtype)
     with progress_bar("structures", lambda: count_structures(file)) as progress:
         result = mad.benchmark(
-            name.value,
+            name,
             file,
             source,
             predictions=predictions,

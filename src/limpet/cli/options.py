@@ -14,6 +14,12 @@ class Precision(StrEnum):
     float64 = "float64"
 
 
+class SpinMode(StrEnum):
+    given = "given"
+    predicted = "predicted"
+    relaxed = "relaxed"
+
+
 _MODEL = typer.Option(
     "--model", "-m", metavar="MODEL", help="A published name, name@version, or a file."
 )
@@ -24,6 +30,14 @@ Head = Annotated[
 ]
 Direct = Annotated[
     bool, typer.Option("--direct", help="Use the non-conservative force and stress heads.")
+]
+Spin = Annotated[
+    SpinMode | None,
+    typer.Option(
+        "--spin",
+        help="For a spin model: take the file's DFT moments as given, predict the moments from "
+        "its initial ones (the default), or relax them too.",
+    ),
 ]
 Device = Annotated[
     str | None,

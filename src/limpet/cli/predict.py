@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-import limpet
 from limpet.cli import options
+from limpet.cli.loading import load_potential
 from limpet.cli.progress import progress_bar
 
 
@@ -16,6 +16,7 @@ def predict(
     model: options.Model = options.DEFAULT_MODEL,
     head: options.Head = None,
     direct: options.Direct = False,
+    spin: options.Spin = None,
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.float32,
 ) -> None:
@@ -24,28 +25,22 @@ def predict(
     The input's labels are kept. After an interruption, the same command continues the run.
     """
     from limpet.checkpoints.hub import locate
+    from limpet.io.moments import for_spin
     from limpet.io.predictions import check_paths, predict_file
     from limpet.io.resumable import file_stamp
     from limpet.io.structures import count_structures
 
     check_paths(file, output, [Path(model)])
-    potential = limpet.load(model, device=device, dtype=dtype.value, head=head, direct=direct)
-    named_head = potential.head_name if head or len(potential.model.heads) > 1 else None
-    tags = {
-        "model": potential.model.name,
-        "theory": potential.head.theory,
-        "head": named_head,
-        "direct": direct or None,
-    }
-    details = [potential.head.theory or "level of theory not recorded"]
-    details += [f"head {named_head}"] if named_head else []
-    details += ["direct forces"] if direct else []
-    print(f"Model: {potential.model.name} ({', '.join(details)})", flush=True)
-
+    potential = load_potential(model, head, direct, device, dtype, spin)
     settings = [file_stamp(locate(model)[0]), dtype.value, device]
     with progress_bar("structures", lambda: count_structures(file)) as progress:
         summary = predict_file(
-            file, output, potential.predict, tags=tags, settings=settings, progress=progress
+            file,
+            output,
+            lambda chunk: potential.predict([for_spin(atoms, potential.spin) for atoms in chunk]),
+            tags=potential.tags,
+            settings=settings,
+            progress=progress,
         )
     noun = "structure" if summary.frames == 1 else "structures"
     reused = f" ({summary.reused} from an interrupted run)" if summary.reused else ""

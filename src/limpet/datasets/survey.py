@@ -15,7 +15,7 @@ from limpet.errors import StructureError
 from limpet.io.dataset import STATE_KEYS
 from limpet.io.frame import Frame
 from limpet.io.identity import geometry_identity, identity
-from limpet.io.labels import find_moments
+from limpet.io.moments import find_moments
 from limpet.io.structures import frame_error, read_frames
 
 FORMULA = "formula"  # as a group, the reduced formula and not a key

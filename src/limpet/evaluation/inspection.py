@@ -20,7 +20,8 @@ from limpet.evaluation.inspection_energies import energy_outliers, fit_residuals
 from limpet.io.dataset import naming_file
 from limpet.io.frame import Frame
 from limpet.io.identity import identity
-from limpet.io.labels import LabelFinder, LabelKeys, Labels, Moments, find_moments
+from limpet.io.labels import LabelFinder, LabelKeys, Labels
+from limpet.io.moments import Moments, find_moments
 from limpet.io.structures import read_frames
 
 SUBSET_KEYS = ("dataset", "subset", "config_type")  # the first that a file has names its subsets

@@ -6,7 +6,7 @@ import numpy as np
 
 from limpet.io.dataset import STATE_KEYS
 from limpet.io.frame import Frame
-from limpet.io.labels import Moments
+from limpet.io.moments import Moments
 
 
 def identity(frame: Frame, moments: Moments) -> bytes:

@@ -15,7 +15,7 @@ from limpet.errors import LimpetError, StructureError
 from limpet.io.frame import Frame
 from limpet.io.stress import explain_ratio, stress_disagreement
 
-__all__ = ["LabelFinder", "LabelKeys", "Labels", "Moments", "find_moments", "stress_disagreement"]
+__all__ = ["LabelFinder", "LabelKeys", "Labels", "stress_disagreement"]
 
 Floats = NDArray[np.float64]
 
@@ -346,26 +346,3 @@ def _check_agreement(label: str, first: _Source, a: Any, second: _Source, b: Any
         f"--{x.quantity if x.quantity == 'virial' else label}-key" for x in (first, second)
     )
     raise LimpetError(f"{message}; choose one with {' or '.join(options)}")
-
-
-@dataclass(frozen=True)
-class Moments:
-    """Magnetic moments in μB. None is unknown, which is not zero."""
-
-    initial: Floats | None  # (atoms,) or (atoms, 3): the guess that a calculation starts from
-    sites: Floats | None  # (atoms,) or (atoms, 3): its result
-    total: Floats | None  # () or (3,): of the whole cell, so not the sum over the sites
-
-
-def find_moments(atoms: Atoms | Frame) -> Moments:
-    """Each kind of moment from its own key. ASE's getters would fill in zeros."""
-    frame = Frame.of(atoms)
-    values = (
-        frame.arrays.get("initial_magmoms"),
-        frame.results.get("magmoms", frame.arrays.get("magmoms")),
-        frame.results.get("magmom", frame.info.get("magmom")),
-    )
-    try:
-        return Moments(*(None if x is None else np.array(x, dtype=np.float64) for x in values))
-    except ValueError as error:
-        raise StructureError(f"a magnetic moment is not numeric ({error})") from None

@@ -1,0 +1,5 @@
+"""`limpet build`."""
+
+
+def build() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`limpet clean`."""
+
+
+def clean() -> None:
+    raise NotImplementedError

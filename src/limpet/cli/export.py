@@ -1,0 +1,5 @@
+"""`limpet export`."""
+
+
+def export() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`limpet ipi`."""
+
+
+def ipi() -> None:
+    raise NotImplementedError

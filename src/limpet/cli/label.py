@@ -1,0 +1,5 @@
+"""`limpet label`."""
+
+
+def label() -> None:
+    raise NotImplementedError

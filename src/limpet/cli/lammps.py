@@ -1,0 +1,5 @@
+"""`limpet lammps`."""
+
+
+def lammps() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`limpet mag188`."""
+
+
+def mag188() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`limpet magnet`."""
+
+import typer
+
+app = typer.Typer(help="Magnetic orderings and exchange.", no_args_is_help=True)

@@ -1,0 +1,5 @@
+"""`limpet md`."""
+
+
+def md() -> None:
+    raise NotImplementedError

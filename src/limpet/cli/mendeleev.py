@@ -1,0 +1,5 @@
+"""`limpet mendeleev`."""
+
+
+def mendeleev() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`limpet relax`."""
+
+
+def relax() -> None:
+    raise NotImplementedError

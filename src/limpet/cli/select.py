@@ -1,0 +1,5 @@
+"""`limpet select`."""
+
+
+def select() -> None:
+    raise NotImplementedError

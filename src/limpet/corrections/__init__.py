@@ -1,0 +1,1 @@
+"""Terms and averages on top of a potential."""

@@ -1,0 +1,52 @@
+"""Finding the magnetic moments of structures."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from ase import Atoms
+from numpy.typing import NDArray
+
+from limpet.errors import StructureError
+from limpet.io.frame import Frame
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Magnetic moments in μB. None is unknown, which is not zero."""
+
+    initial: Floats | None  # (atoms,) or (atoms, 3): the guess that a calculation starts from
+    sites: Floats | None  # (atoms,) or (atoms, 3): its result
+    total: Floats | None  # () or (3,): of the whole cell, so not the sum over the sites
+
+
+def find_moments(atoms: Atoms | Frame) -> Moments:
+    """Each kind of moment from its own key. ASE's getters would fill in zeros."""
+    frame = Frame.of(atoms)
+    values = (
+        frame.arrays.get("initial_magmoms"),
+        frame.results.get("magmoms", frame.arrays.get("magmoms")),
+        frame.results.get("magmom", frame.info.get("magmom")),
+    )
+    try:
+        return Moments(*(None if x is None else np.array(x, dtype=np.float64) for x in values))
+    except ValueError as error:
+        raise StructureError(f"a magnetic moment is not numeric ({error})") from None
+
+
+def for_spin(atoms: Atoms, spin: str | None) -> Atoms:
+    """A file's structure, with the moments that the mode `spin` starts from as its initial ones.
+
+    Given moments are the DFT result. The other modes take the initial moments, or else that
+    result. Where there are none, the potential refuses the structure.
+    """
+    if spin is None:
+        return atoms
+    moments = find_moments(atoms)
+    chosen = moments.sites if spin == "given" or moments.initial is None else moments.initial
+    prepared = atoms.copy()
+    prepared.arrays.pop("initial_magmoms", None)
+    if chosen is not None:
+        prepared.arrays["initial_magmoms"] = chosen
+    return prepared

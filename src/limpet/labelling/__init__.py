@@ -1,0 +1,1 @@
+"""Labelling structures with DFT or a teacher."""

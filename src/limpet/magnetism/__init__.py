@@ -1,0 +1,1 @@
+"""Magnetic orderings, exchange and ordering temperatures."""

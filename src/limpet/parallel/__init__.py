@@ -1,0 +1,1 @@
+"""One system, shared between MPI ranks."""
