@@ -1,0 +1,149 @@
+"""Averaging away the little that PET's answers depend on orientation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from scipy.spatial.transform import Rotation
+
+from limpet.corrections.base import Corrected, numbered
+from limpet.corrections.symmetry import Symmetry, find_symmetry, site_means
+from limpet.errors import LimpetError, StructureError
+from limpet.potential import Potential
+from limpet.prediction import ENSEMBLE_EXTRAS, Floats, Prediction
+
+SPACE_GROUP = "space-group"
+GROUPS = {"2": "C1", "24": "T", "48": "O", "120": "I"}  # SciPy's names; inversion doubles each
+TOLERANCE = 1e-4  # Å and μB; far below any displacement that a finite difference makes
+RESIDUALS = ("energy_residual", "forces_residual", "stress_residual")
+
+_MOMENTS = ("magmoms", "magmoms_gradient")  # without spin-orbit coupling, they do not turn
+_VECTORS = ("forces", "forces_ensemble")
+_STRESSES = ("stress", "stress_ensemble")
+_PER_ATOM = ("energies", "energies_uncertainty", "virials", *_VECTORS, *_MOMENTS)
+_SCALARS = ("energy", "energy_uncertainty", "energy_ensemble")
+_FULL, _VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]]), ([0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1])
+
+
+@dataclass(frozen=True)
+class Average(Prediction):
+    """With the standard deviations over the orientations, which vanish for an invariant model."""
+
+    energy_residual: float = 0.0  # eV
+    forces_residual: Floats | None = None  # (atoms, 3), eV/Å
+    stress_residual: Floats | None = None  # (6,), eV/Å³
+
+
+class Averaged(Corrected):
+    """`over` is a number of orientations, "space-group", or a crystal whose point group to use."""
+
+    def __init__(self, potential: Potential, over: int | str | Atoms) -> None:
+        self._rotations: Floats | None = None
+        if isinstance(over, Atoms):
+            symmetry = find_symmetry(over, magnetic=False)
+            left, _, right = np.linalg.svd(symmetry.rotations)
+            self._rotations = left @ right  # orthogonal, though the cell be slightly off
+            name = f"{len(left)} orientations of {symmetry.name}"
+        elif str(over) in GROUPS:
+            proper = Rotation.create_group(GROUPS[str(over)]).as_matrix()
+            self._rotations, name = np.concatenate([proper, -proper]), f"{over} orientations"
+        elif over == SPACE_GROUP:
+            name = "the space group"
+        else:
+            raise LimpetError(
+                f"the average is over {', '.join(GROUPS)} orientations or {SPACE_GROUP}, "
+                f"not {over!r}"
+            )
+        super().__init__(potential, over, {"average": name}, f"averaged over {name}")
+
+    def _corrected(self, structures: list[Atoms], extras: tuple[str, ...]) -> list[Prediction]:
+        if any(name in ENSEMBLE_EXTRAS for name in extras):
+            extras += ENSEMBLE_EXTRAS  # the spread is that of the averaged members
+        if self._rotations is not None:
+            return self._over_rotations(structures, extras, self._rotations)
+        averages: list[Prediction] = []
+        for index, prediction in enumerate(self.inner.predict(structures, extras=extras)):
+            with numbered(index):
+                symmetry = find_symmetry(structures[index], self.spin is not None, TOLERANCE)
+            averages.append(symmetrised(prediction, symmetry))
+        return averages
+
+    def _over_rotations(
+        self, structures: list[Atoms], extras: tuple[str, ...], rotations: Floats
+    ) -> list[Prediction]:
+        averages: list[Prediction] = []
+        size = len(rotations)
+        at_once = max(1, 120 // size)
+        for first in range(0, len(structures), at_once):
+            group = structures[first : first + at_once]
+            copies = (_rotated(atoms, rotation) for atoms in group for rotation in rotations)
+            try:
+                predictions = self.inner.predict(copies, extras=extras)
+            except StructureError as error:
+                raise StructureError(error.cause, first + (error.index or 0) // size) from None
+            for start in range(0, len(predictions), size):
+                averages.append(_turned_back(predictions[start : start + size], rotations))
+        return averages
+
+
+def symmetrised(prediction: Prediction, symmetry: Symmetry) -> Average:
+    """The average over the structure's own operations.
+
+    Each of them only renumbers the atoms, so the one prediction gives those of all orientations.
+    """
+    images = {}
+    for name in (*_PER_ATOM, *_STRESSES):
+        if (value := getattr(prediction, name)) is None:
+            continue
+        if name in _PER_ATOM:
+            value = site_means(value, symmetry.site_of_atom)[symmetry.sources]
+        else:
+            value = np.broadcast_to(value, (len(symmetry.signs), *value.shape))
+        if name in _MOMENTS:
+            value = (value.T * symmetry.signs).T
+        images[name] = _turned(name, value, symmetry.rotations)
+    return _average(prediction, images, symmetry.site_of_atom)
+
+
+def _rotated(atoms: Atoms, rotation: Floats) -> Atoms:
+    copy = atoms.copy()
+    copy.positions, copy.cell = atoms.positions @ rotation.T, atoms.cell.array @ rotation.T
+    return copy
+
+
+def _turned_back(predictions: Sequence[Prediction], rotations: Floats) -> Average:
+    images = {
+        name: _turned(name, np.array([getattr(p, name) for p in predictions]), rotations.mT)
+        for name in (*_SCALARS, *_PER_ATOM, *_STRESSES)
+        if getattr(predictions[0], name) is not None
+    }
+    return _average(predictions[0], images, slice(None))
+
+
+def _turned(name: str, values: Floats, rotations: Floats) -> Floats:
+    """The first axis of both counts the orientations."""
+    if name in _VECTORS:
+        return np.einsum("gxy,gay...->gax...", rotations, values)
+    if name == "virials":
+        return rotations[:, None] @ values @ rotations.mT[:, None]
+    if name in _STRESSES:
+        full = np.einsum("gxa,gyb,gab...->gxy...", rotations, rotations, values[:, _FULL])
+        return full[:, *_VOIGT]
+    return values
+
+
+def _average(prediction: Prediction, images: dict[str, Floats], rows: Any) -> Average:
+    """`rows` picks each atom's row of the per-atom images."""
+    fields = dict(vars(prediction))
+    for name, values in images.items():
+        chosen = rows if name in _PER_ATOM else ()
+        fields[name] = values.mean(axis=0)[chosen]
+        if (residual := f"{name}_residual") in RESIDUALS:
+            # What an earlier average has removed stays part of it.
+            fields[residual] = np.hypot(values.std(axis=0)[chosen], fields.get(residual, 0.0))
+    for name in ("forces", "stress"):
+        if (members := fields[f"{name}_ensemble"]) is not None:
+            fields[f"{name}_uncertainty"] = members.std(axis=-1)
+    return Average(**{k: float(v) if isinstance(v, np.floating) else v for k, v in fields.items()})

@@ -1,0 +1,103 @@
+"""Grimme's D3 dispersion with Becke-Johnson damping, from the simple-dftd3 library."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from ase import Atoms, units
+from ase.geometry import minkowski_reduce
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from limpet.corrections.base import Corrected, numbered
+from limpet.corrections.symmetry import padded_cell
+from limpet.errors import ModelError, StructureError, require
+from limpet.potential import Potential
+from limpet.prediction import Prediction
+
+MAX_ATOMS = 10_000  # the library's time and memory grow with their square
+LAST_ELEMENT = 103
+_REACH = 60 * units.Bohr  # the library's own cutoff
+_DISPERSION = re.compile(r"d[234]|[-+]d\b|-v\b|vv10|vdw|mbd|xdm|\bts\b|-3c\b|dispersion", re.I)
+
+
+class WithD3(Corrected):
+    """`functional` is needed only if the model does not record its level of theory."""
+
+    def __init__(self, potential: Potential, functional: str | None = None) -> None:
+        name = _functional(potential, functional)
+        library = require("dftd3.interface", "d3")
+        try:
+            self._damping = library.RationalDampingParam(method=name, atm=False)
+        except RuntimeError:
+            asked = functional or potential.head.theory
+            raise ModelError(f"D3(BJ) has no parameters for the functional {asked!r}") from None
+        self._library = library
+        tags = {"dispersion": f"D3(BJ) for {name}"}
+        super().__init__(potential, functional, tags, f"with {tags['dispersion']}")
+
+    def _corrected(self, structures: list[Atoms], extras: tuple[str, ...]) -> list[Prediction]:
+        for index, atoms in enumerate(structures):
+            if len(atoms) > MAX_ATOMS:
+                raise StructureError(f"D3 is limited to {MAX_ATOMS:,} atoms", index)
+        predictions = self.inner.predict(structures, extras=extras)  # it checks the structures
+        for index, atoms in enumerate(structures):
+            with numbered(index):
+                predictions[index] = self._added(predictions[index], atoms)
+        return predictions
+
+    def _added(self, prediction: Prediction, atoms: Atoms) -> Prediction:
+        if atoms.numbers.max() > LAST_ELEMENT:
+            raise StructureError("D3 has no coefficients for the elements after lawrencium")
+        lattice = None
+        if atoms.pbc.any():  # the library then repeats all three axes
+            lattice = np.array(minkowski_reduce(padded_cell(atoms, _REACH + 1))[0]) / units.Bohr
+        try:
+            model = self._library.DispersionModel(
+                atoms.numbers, atoms.positions / units.Bohr, lattice, np.full(3, atoms.pbc.any())
+            )
+            found = model.get_dispersion(self._damping, grad=True)
+        except RuntimeError as error:
+            raise StructureError(f"D3 failed ({error})") from None
+        terms = {
+            "energy": float(found["energy"]) * units.Hartree,
+            "forces": found["gradient"] * (-units.Hartree / units.Bohr),
+        }
+        if prediction.stress is not None:
+            virial = full_3x3_to_voigt_6_stress(found["virial"])
+            terms["stress"] = virial * units.Hartree / atoms.get_volume()
+        # The library has no virials per atom, and energies per atom only at twice the cost.
+        changes: dict[str, Any] = {"energies": prediction.energies + terms["energy"] / len(atoms)}
+        for name, term in terms.items():
+            changes[name] = getattr(prediction, name) + term
+            if (members := getattr(prediction, f"{name}_ensemble")) is not None:
+                changes[f"{name}_ensemble"] = members + np.asarray(term)[..., None]
+        return replace(prediction, virials=None, **changes)
+
+
+def _functional(potential: Potential, named: str | None) -> str:
+    """The library's name for it."""
+    model, theory = potential.model, potential.head.theory
+    flagged = model.provenance.get("includes_dispersion")  # it describes the main head
+    if (
+        potential.tags.get("dispersion")
+        or (flagged and potential.head_name == model.default_head)
+        or _DISPERSION.search(theory or "")
+    ):
+        raise ModelError(
+            f"{potential.description} includes dispersion already; D3 would count it twice"
+        )
+    if not (chosen := theory or named):
+        raise ModelError(
+            f"{model.name} does not record its functional, which D3 needs: name it, as in "
+            'd3="PBE" or --d3-functional PBE'
+        )
+    if named and _spelt(named) != _spelt(chosen):
+        raise ModelError(f"{model.name} was trained on {theory}, so D3 for {named} does not fit it")
+    return _spelt(chosen)
+
+
+def _spelt(theory: str) -> str:
+    """Without a Hubbard U, a basis set or settings in brackets."""
+    name = re.split(r"\(|/|\+\s*u\b", theory.lower())[0]
+    return re.sub(r"[^a-z0-9]", "", name.replace("²", "2").replace("ω", "w"))
