@@ -1,0 +1,103 @@
+"""GPAW, in plane waves, run by its own Python interpreter."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ase.data import atomic_numbers
+
+from limpet.errors import LimpetError
+from limpet.labelling import standalone
+from limpet.labelling.jobs import Job, Limits, Method, Outcome, describe
+from limpet.labelling.periodic import boxed, k_mesh
+from limpet.labelling.processes import Process, cores, crash, split_command
+from limpet.labelling.settings import GpawSettings, Protocol
+
+VARIABLE = "LIMPET_GPAW_PYTHON"
+SCRIPT = "run.py"
+_FUNCTIONALS = {"r2scan": "MGGA_X_R2SCAN+MGGA_C_R2SCAN", "pbesol": "PBEsol", "pbe": "PBE"}
+# These come from the structure or from a setting of their own, and decide what the labels mean.
+_RESERVED = {"charge", "magmoms", "maxiter", "setups", "spinpol", "txt", "xc"}
+
+
+class Gpaw(Method):
+    settings: GpawSettings
+
+    def __init__(self, values: Mapping[str, Any] | None) -> None:
+        self.settings = settings = GpawSettings.of(values)
+        if reserved := _RESERVED & settings.extra.keys():
+            raise LimpetError(f"settings: extra cannot set {min(reserved)}")
+        self.workers = 1 if settings.command else cores()
+        self.spin = "predicted" if settings.spin else None
+        theory = settings.xc + ("+U" if settings.hubbard_u else "")
+        self.protocol = Protocol("gpaw", theory, settings.details())
+
+    def check_program(self) -> None:
+        self._command()
+
+    def _command(self) -> list[str]:
+        """Found where the job runs, which on a cluster is not where it was made."""
+        if self.settings.command:
+            return split_command(self.settings.command)
+        if python := os.environ.get(VARIABLE):
+            return split_command(shlex.quote(python))
+        if find_spec("gpaw"):
+            return [sys.executable]
+        if shutil.which("gpaw"):
+            return split_command("gpaw python")
+        raise LimpetError(
+            "GPAW was not found: install it, as with `micromamba create -n gpaw -c conda-forge "
+            f"gpaw`, and set {VARIABLE} to that environment's python"
+        )
+
+    def run(self, job: Job, folder: Path, limits: Limits) -> Outcome:
+        options = {"stress": bool(job.atoms.pbc.all()), "moments": self.settings.spin}
+        task = describe(boxed(job.atoms, self.settings.vacuum))
+        task |= {"parameters": self._parameters(job), "options": options | {"relax": job.relax}}
+        (folder / standalone.JOB).write_text(json.dumps(task))
+        (folder / standalone.RESULT).unlink(missing_ok=True)
+        shutil.copyfile(standalone.__file__, folder / SCRIPT)
+        # Plane waves gain nothing from threads.
+        with closing(Process([*self._command(), SCRIPT], folder, 1)) as process:
+            failure = process.wait(folder, limits)
+        return self.collect(job, folder) or failure or crash("it left no result", folder)
+
+    def collect(self, job: Job, folder: Path) -> Outcome | None:
+        with suppress(FileNotFoundError, ValueError):
+            return Outcome(**json.loads((folder / standalone.RESULT).read_bytes()))
+        return None
+
+    def _parameters(self, job: Job) -> dict[str, Any]:
+        settings = self.settings
+        setups = dict(settings.setups)
+        for symbol, u in settings.hubbard_u.items():
+            setups[symbol] = f"{setups.get(symbol, '')}:{_shell(atomic_numbers[symbol])},{u}"
+        mesh = {"size": k_mesh(job.atoms, settings.k_density)}
+        return {
+            "mode": {"name": "pw", "ecut": settings.cutoff},
+            "xc": _FUNCTIONALS.get(settings.xc.lower(), settings.xc),
+            "kpts": mesh | {"gamma": True} if settings.gamma else mesh,
+            # Of order zero, it is Gaussian.
+            "occupations": {"name": "methfessel-paxton", "order": 0, "width": settings.smearing},
+            "setups": {"default": "paw"} | {x: setups[x] for x in job.atoms.symbols if x in setups},
+            "spinpol": settings.spin,
+            "charge": job.charge,
+            "maxiter": settings.max_scf,
+            # GPAW stops when a relaxation breaks the symmetry that it began with.
+            "symmetry": {"point_group": job.relax is None},
+            **settings.extra,
+        }
+
+
+def _shell(number: int) -> str:
+    """The one that U acts on."""
+    if 58 <= number <= 71 or 90 <= number <= 103:
+        return "f"
+    return "d" if number > 20 else "p" if number > 2 else "s"

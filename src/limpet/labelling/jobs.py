@@ -1,0 +1,170 @@
+"""One calculation: what is asked, how it ended, and what a method must offer to run it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from threading import Event
+from typing import Any, NamedTuple
+
+import numpy as np
+from ase import Atoms
+from scipy.spatial import KDTree
+
+from limpet.errors import StructureError
+from limpet.io.moments import for_spin
+from limpet.labelling.settings import Protocol, Settings, digest
+
+
+@dataclass(frozen=True)
+class Job:
+    atoms: Atoms  # bare: it holds only what the result depends on
+    relax: dict[str, Any] | None  # fmax, steps and cell
+
+    @cached_property
+    def key(self) -> str:
+        return digest([describe(self.atoms), self.atoms.info, self.relax])
+
+    @property
+    def charge(self) -> float:
+        return self.atoms.info.get("charge", 0)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Either steps, or a failure with its reason."""
+
+    # Each has positions, cell, energy and forces, and perhaps stress, moments and n_scf_steps.
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    relaxed: bool | None = None  # None for a single point
+    program: str | None = None  # with its version
+    failure: str | None = None  # "crash", "time-out" or "unconverged"
+    reason: str = ""
+    limits: list[Any] | None = None  # the time and SCF steps that it was allowed
+
+
+class Limits(NamedTuple):
+    timeout: float | None  # seconds for one job
+    threads: int | None  # for one job; None leaves it to the environment
+    stop: Event | None = None  # set when the run is interrupted
+
+
+class Method:
+    """A way to get labels. It is pickled for workers, and `run` is called from several threads."""
+
+    settings: Settings
+    protocol: Protocol
+    spin: str | None = None  # which of a structure's moments it reads, as for `for_spin`
+    always_relaxes = False
+    keeps_folders = False  # of jobs that succeeded
+    in_process = False  # `compute` is safe to call here, and there is no need for workers
+    opaque = False  # the protocol may not tell it from another method
+    workers = 1  # by default
+
+    def check_program(self) -> None:
+        """Raise if nothing could run on this machine."""
+
+    def check(self, atoms: Atoms) -> None:
+        """Raise a StructureError for a structure that it cannot take."""
+
+    def run(self, job: Job, folder: Path, limits: Limits) -> Outcome | None:
+        """None if the job is left in `folder` for someone else to run."""
+        raise NotImplementedError
+
+    def compute(self, job: Job) -> Outcome:
+        """Run it in this process."""
+        raise NotImplementedError
+
+    def collect(self, job: Job, folder: Path) -> Outcome | None:
+        """What a finished run has left in `folder`."""
+        return None
+
+    def close(self) -> None:
+        """End any processes that it has kept."""
+
+    def job(self, atoms: Atoms, relax: bool) -> Job:
+        _check_geometry(atoms)
+        bare = self.essence(atoms)
+        self.check(bare)
+        if not relax:
+            return Job(bare, None)
+        bare.constraints = [constraint.copy() for constraint in atoms.constraints]
+        settings = self.settings
+        cell = settings.relax_cell and bool(atoms.pbc.all())
+        return Job(bare, {"fmax": settings.fmax, "steps": settings.max_steps, "cell": cell})
+
+    def essence(self, atoms: Atoms) -> Atoms:
+        """A copy without labels, constraints or anything else that the method ignores."""
+        bare = Atoms(atoms.numbers, atoms.positions, cell=atoms.cell, pbc=atoms.pbc)
+        if charge := number(atoms, "charge"):
+            bare.info["charge"] = charge
+        if (moments := self.moments(atoms)) is not None:
+            bare.arrays["initial_magmoms"] = moments
+        return bare
+
+    def ignores_spin(self, atoms: Atoms) -> bool:
+        multiplicity = str(atoms.info.get("spin_multiplicity", 1))
+        has_spin = atoms.get_initial_magnetic_moments().any() or multiplicity not in ("1", "1.0")
+        return bool(has_spin) and self.spin is None
+
+    def moments(self, atoms: Atoms) -> np.ndarray | None:
+        """What a spin-polarised calculation starts from."""
+        if self.spin is None:
+            return None
+        moments = for_spin(atoms, self.spin).arrays.get("initial_magmoms")
+        if moments is None:
+            raise StructureError("a spin-polarised calculation needs its initial_magmoms")
+        if moments.ndim == 2:
+            axis = moments[np.linalg.norm(moments, axis=1).argmax()]
+            axis = axis / (np.linalg.norm(axis) or 1)
+            if np.abs(np.cross(moments, axis)).max() > 1e-2:
+                raise StructureError("its moments are not collinear")
+            moments = moments @ axis
+        if not np.isfinite(moments).all():
+            raise StructureError("an initial moment is NaN or infinite")
+        return moments
+
+
+def number(atoms: Atoms, key: str) -> float | None:
+    if key not in atoms.info:
+        return None
+    value = np.asarray(atoms.info[key])
+    if value.size != 1 or value.dtype.kind not in "fiu" or not np.isfinite(value).all():
+        raise StructureError(f"its {key} is {str(value)[:40]!r}, not a number")
+    return int(value.item()) if value.item() % 1 == 0 else value.item()
+
+
+def _check_geometry(atoms: Atoms) -> None:
+    if not len(atoms) or atoms.numbers.min() < 1:
+        raise StructureError("it has no atoms, or one that is no element")
+    if not (np.isfinite(atoms.positions).all() and np.isfinite(atoms.cell.array).all()):
+        raise StructureError("a coordinate or a cell vector is NaN or infinite")
+    if atoms.pbc.any() and np.linalg.matrix_rank(atoms.cell[atoms.pbc], 1e-6) < atoms.pbc.sum():
+        raise StructureError("a periodic cell vector is zero, or depends on the others")
+    positions = atoms.get_positions(wrap=bool(atoms.pbc.any()))
+    distances, neighbors = KDTree(positions).query(positions, 2)
+    if distances[first := distances[:, 1].argmin(), 1] < 1e-3:
+        pair = sorted(neighbors[first])
+        raise StructureError(f"atoms {pair[0]} and {pair[1]} are on one spot")
+
+
+def describe(atoms: Atoms) -> dict[str, Any]:
+    """The arguments of Atoms, and the constraints, as JSON values."""
+    arrays = {"numbers": atoms.numbers, "positions": atoms.positions, "cell": atoms.cell.array}
+    arrays |= {"pbc": atoms.pbc, "magmoms": atoms.arrays.get("initial_magmoms")}
+    constraints = [constraint.todict() for constraint in atoms.constraints]
+    return plain({"atoms": arrays, "constraints": constraints})
+
+
+def plain(value: Any) -> Any:
+    """As JSON values. Of an object that has none, only the class is kept."""
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "todict"):
+        return plain(value.todict())
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return str(value) if isinstance(value, Path) else type(value).__name__

@@ -1,0 +1,124 @@
+"""Running outside programs so that none outlives its time, or the run that started it."""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
+
+from limpet.errors import LimpetError
+from limpet.labelling.jobs import Limits, Outcome
+
+ERRORS = "stderr.txt"
+_THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_GRACE = 5  # seconds in which mpirun can end its ranks
+# Its input closes when this process dies, even by SIGKILL. It then ends the program's group.
+_WATCHDOG = f'read _; kill -TERM "-$0" && sleep {_GRACE} && kill -KILL "-$0"'
+
+
+class StoppedError(Exception):
+    """The run was interrupted, so the job has no outcome."""
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def split_command(command: str) -> list[str]:
+    """The words of a user's command, with the program found from here and not the job's folder."""
+    try:
+        program, *arguments = shlex.split(command)
+    except ValueError:
+        raise LimpetError(f"the command {command!r} is empty or has an open quote") from None
+    if any(word.startswith((">", "<", "|", "&", ";", "2>")) for word in arguments):
+        raise LimpetError(
+            f"the command {command!r} is run without a shell, and its output is saved for you"
+        )
+    found = shutil.which(os.path.expanduser(program))  # noqa: PTH111
+    if found is None:
+        raise LimpetError(f"there is no program {program!r}")
+    return [str(Path(found).absolute()), *arguments]
+
+
+class Process:
+    """A program and all that it starts. Its output goes to files in `folder`."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        folder: Path,
+        threads: int | None,
+        *,
+        output: str = "stdout.txt",
+        server: bool = False,  # a Python of ours, which stays for further jobs
+    ) -> None:
+        if sys.platform == "win32":
+            raise LimpetError("calculations in processes of their own need Linux or macOS")
+        environment = dict(os.environ)
+        if threads:
+            given = environment.get(_THREADS[0], "")
+            threads = min(threads, int(given)) if given.isdecimal() else threads
+            environment |= dict.fromkeys(_THREADS, str(threads))
+        if server:
+            environment["PYTHONPATH"] = os.pathsep.join(str(Path(x).absolute()) for x in sys.path)
+        with (folder / output).open("wb") as out, (folder / ERRORS).open("wb") as errors:
+            self.child = Popen(
+                command,
+                cwd=None if server else folder,
+                env=environment,
+                stdin=PIPE if server else DEVNULL,
+                stdout=out,
+                stderr=errors,
+                start_new_session=True,
+            )
+        watch = ["/bin/sh", "-c", _WATCHDOG, str(self.child.pid)]
+        self._watchdog = Popen(
+            watch, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
+        )
+
+    def wait(
+        self, folder: Path, limits: Limits, done: Callable[[], bool] = lambda: False
+    ) -> Outcome | None:
+        """Wait until it is `done` or exits, and return the failure if there is one."""
+        start = time.monotonic()
+        while not done():
+            if (status := self.child.poll()) is not None:
+                return crash(_exit_text(status), folder) if status else None
+            if limits.stop and limits.stop.is_set():
+                raise StoppedError
+            waited = time.monotonic() - start
+            if limits.timeout and waited > limits.timeout:
+                return Outcome(failure="time-out", reason=f"not done in {limits.timeout:g} s")
+            time.sleep(min(0.001 + waited / 50, 0.1))
+        return None
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.child.pid, signal.SIGTERM)
+            with suppress(TimeoutExpired):
+                self.child.wait(_GRACE)
+            os.killpg(self.child.pid, signal.SIGKILL)
+        self._watchdog.kill()
+        for process in (self.child, self._watchdog):
+            process.communicate()
+
+
+def crash(cause: str, folder: Path) -> Outcome:
+    """With the program's last words."""
+    with suppress(OSError), (folder / ERRORS).open("rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 2000, 0))
+        lines = file.read().decode(errors="replace").splitlines()
+        if lines := [line.strip() for line in lines if any(map(str.isalnum, line))]:
+            cause += f": {lines[-1][:300]}"
+    return Outcome(failure="crash", reason=cause)
+
+
+def _exit_text(status: int) -> str:
+    if status > 0:
+        return f"it exited with status {status}"
+    return f"it was ended by signal {-status} ({signal.strsignal(-status)})"

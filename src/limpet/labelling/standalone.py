@@ -1,0 +1,87 @@
+"""Runs an ASE calculator on one structure, and writes down how that went.
+
+It imports nothing of limpet's: a copy of it is the script that GPAW's own Python runs.
+"""
+
+import json
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+JOB, RESULT = "job.json", "result.json"
+
+
+class UnconvergedError(Exception):
+    """The SCF cycle reached its limit."""
+
+
+def calculate(atoms, calculator, stress, moments, relax):
+    """The outcome, as JSON values. `relax` is None, or holds fmax, steps and cell."""
+    atoms.calc, steps, relaxed = calculator, [], None
+    try:
+        if relax is None:
+            steps.append(_step(atoms, stress, moments))
+        else:
+            from ase.filters import FrechetCellFilter
+            from ase.optimize import BFGS
+
+            optimizer = BFGS(FrechetCellFilter(atoms) if relax["cell"] else atoms, logfile=None)
+            optimizer.attach(lambda: steps.append(_step(atoms, stress, moments)))
+            relaxed = bool(optimizer.run(fmax=relax["fmax"], steps=relax["steps"]))
+    except Exception as error:  # other people's code fails in every way
+        return failure(error)
+    return {"steps": steps, "relaxed": relaxed}
+
+
+def failure(error):
+    # Each calculator has its own class: UnconvergedError, SCFError, KohnShamConvergenceError.
+    if any(word in type(error).__name__.lower() for word in ("converge", "scferror")):
+        return {"failure": "unconverged", "reason": "the SCF cycle did not converge"}
+    text = " ".join(traceback.format_exception_only(type(error), error)[-1].split())
+    return {"failure": "crash", "reason": text[:300]}
+
+
+def _step(atoms, stress, moments):
+    step = {"positions": atoms.positions, "cell": atoms.cell.array}
+    # The costliest first: a calculator that computes on demand then runs once.
+    if stress:
+        step["stress"] = _optional(atoms.get_stress, apply_constraint=False)
+    step["forces"] = atoms.get_forces(apply_constraint=False)
+    energy = _optional(atoms.get_potential_energy, force_consistent=True, apply_constraint=False)
+    step["energy"] = atoms.get_potential_energy(apply_constraint=False) if energy is None else energy
+    if moments:
+        step["magmoms"] = _optional(atoms.get_magnetic_moments)
+        step["magmom"] = _optional(atoms.get_magnetic_moment)
+    step["n_scf_steps"] = _optional(getattr(atoms.calc, "get_number_of_iterations", lambda: None))
+    return {key: np.asarray(value).tolist() for key, value in step.items() if value is not None}
+
+
+def _optional(get, **options):
+    try:
+        return get(**options)
+    except NotImplementedError:
+        return None
+
+
+def write_result(folder, outcome):
+    temporary = Path(folder, f"{RESULT}.partial")
+    temporary.write_text(json.dumps(outcome))
+    temporary.replace(Path(folder, RESULT))
+
+
+def run_gpaw():
+    import gpaw
+    from ase import Atoms
+    from ase.constraints import dict2constraint
+    from gpaw.mpi import world
+
+    job = json.loads(Path(JOB).read_text())
+    atoms = Atoms(**job["atoms"], constraint=[dict2constraint(x) for x in job["constraints"]])
+    outcome = calculate(atoms, gpaw.GPAW(txt="gpaw.txt", **job["parameters"]), **job["options"])
+    if world.rank == 0:
+        write_result(".", {**outcome, "program": f"GPAW {gpaw.__version__}"})
+
+
+if __name__ == "__main__":
+    run_gpaw()

@@ -1,0 +1,86 @@
+"""The work folder: a file for each finished calculation, under its protocol and its structure."""
+
+import json
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from limpet.io.atomic import atomic_path
+from limpet.labelling.jobs import Job, Limits, Method, Outcome
+
+if sys.platform != "win32":
+    import fcntl
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path  # of one protocol
+    limits: list[Any]  # this run's time-out and number of SCF steps
+
+    def folder(self, key: str) -> Path:
+        return self.root / key
+
+    def load(self, key: str) -> Outcome | None:
+        with suppress(FileNotFoundError, ValueError, TypeError, KeyError):  # as good as absent
+            record = json.loads((self.root / f"{key}.json").read_bytes())
+            if record["format"] == FORMAT:
+                return Outcome(**record["outcome"])
+        return None
+
+    def save(self, key: str, outcome: Outcome) -> None:
+        with atomic_path(self.root / f"{key}.json") as temporary:
+            temporary.write_text(json.dumps({"format": FORMAT, "outcome": vars(outcome)}))
+
+    def settled(self, outcome: Outcome | None) -> bool:
+        """Whether running it again would end the same way. After a crash, it may not."""
+        if outcome is None or outcome.failure == "crash":
+            return False
+        if outcome.failure is None:
+            return True
+        which = ("time-out", "unconverged").index(outcome.failure)
+        then, now = (outcome.limits or [0, 0])[which], self.limits[which]
+        return then is not None and now is not None and now <= then
+
+
+def execute(method: Method, job: Job, store: Store, limits: Limits) -> Outcome | None:
+    """Run a job and store its outcome, from the worker, so that it survives the driver's death."""
+    folder = store.folder(key := job.key)
+    with _locked(folder):
+        outcome = store.load(key)
+        if not store.settled(outcome):  # else another run has done it meanwhile
+            left = method.collect(job, folder)
+            outcome = left if left and left.steps else method.run(job, folder, limits)
+            if outcome is not None:
+                outcome = replace(checked(outcome, job), limits=store.limits)
+                store.save(key, outcome)
+        if outcome and outcome.steps and not method.keeps_folders:
+            shutil.rmtree(folder, ignore_errors=True)
+    return outcome
+
+
+def checked(outcome: Outcome, job: Job) -> Outcome:
+    for step in outcome.steps:
+        for name, value in step.items():
+            if not np.isfinite(value).all():
+                return Outcome(failure="crash", reason=f"NaN or infinite {name}")
+        if np.shape(step.get("forces")) != (len(job.atoms), 3):
+            return Outcome(failure="crash", reason="there is not a force for each atom")
+    return outcome
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("a") as file:
+        if sys.platform != "win32":
+            with suppress(OSError):  # some cluster file systems have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+        yield
