@@ -8,7 +8,7 @@ from pathlib import Path
 from ase.io.formats import PEEK_BYTES, UnknownFileTypeError, filetype, ioformats
 
 from limpet.errors import LimpetError
-from limpet.io.compression import open_bytes, plain_name
+from limpet.io.compression import is_archive, open_bytes, plain_name
 
 # These outrank ASE's name patterns, by which POSCAR_relaxed.xyz would be a POSCAR.
 _SUFFIXES = {".xyz": "extxyz", ".extxyz": "extxyz", ".cif": "cif", ".mcif": "cif"}
@@ -31,10 +31,16 @@ def detect_format(path: Path) -> str:
         raise LimpetError("the text is UTF-16; save it as UTF-8")
     if head.startswith(b"\x1f\x8b"):
         raise LimpetError("the file is compressed with gzip; add .gz to its name")
+    if head.startswith(b"\x28\xb5\x2f\xfd"):
+        raise LimpetError("the file is compressed with Zstandard; add .zst to its name")
+    if head[257:262] == b"ustar":
+        raise LimpetError("a tar archive is read only if compressed, and named as in *.tar.zst")
     head = head.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
     if not head.strip():
         raise LimpetError("the file is empty")
 
+    if is_archive(path):
+        return "extxyz"
     name = plain_name(path)
     if known := _SUFFIXES.get(Path(name).suffix.lower()):
         return known

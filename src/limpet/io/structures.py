@@ -15,7 +15,7 @@ from ase.io.formats import ioformats
 
 from limpet.errors import LimpetError, StructureError
 from limpet.io import cif, dft, lammps, xyz
-from limpet.io.compression import open_bytes, open_text, plain_name
+from limpet.io.compression import is_archive, open_bytes, open_text, plain_name
 from limpet.io.formats import detect_format
 from limpet.io.frame import Frame
 from limpet.io.xyz_quick import parse_quickly
@@ -68,7 +68,7 @@ def read_frames(path: str | Path, start: int = 0) -> Generator[Frame, None, None
 
 def count_structures(path: str | Path) -> int | None:
     """The number of frames, or None where counting would cost as much as reading."""
-    if structure_format(path) != "extxyz":
+    if structure_format(path) != "extxyz" or is_archive(Path(path)):
         return None
     try:
         with open_text(Path(path)) as file:
