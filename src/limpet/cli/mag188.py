@@ -1,5 +1,78 @@
-"""`limpet mag188`."""
+"""`limpet benchmark mag188`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import limpet
+from limpet.cli import options
+from limpet.cli.evaluate import check_paths, load_source, show
+from limpet.cli.options import Precision
+from limpet.cli.progress import progress_bar
 
 
-def mag188() -> None:
-    raise NotImplementedError
+def mag188(
+    folder: Annotated[
+        Path | None,
+        typer.Argument(metavar="DIR", help="A set in MAG188's layout. Else MAG188 is downloaded."),
+    ] = None,
+    model: options.OptionalModel = None,
+    spin: options.Spin = None,
+    calculator: options.Calculator = None,
+    predictions: options.Predictions = None,
+    predictions_file: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="The endpoints with stored predictions. Repeatable."),
+    ] = None,
+    json: options.Json = None,
+    report: options.Report = None,
+    skip_unknown: options.SkipUnknown = False,
+    elements: options.Elements = None,
+    theory: options.DataTheory = None,
+    head: options.Head = None,
+    direct: options.Direct = False,
+    device: options.Device = None,
+    dtype: options.Dtype = Precision.float32,
+) -> None:
+    """MAG188: errors on relaxed magnetic states, and how well they are ranked.
+
+    The card's reference table stands beside the result if the data is the whole set.
+    """
+    from limpet.io.atomic import check_output
+    from limpet.protocols.mag188 import benchmark
+    from limpet.protocols.mag188_data import load_data
+
+    files = predictions_file or []
+    if predictions and not files and Path(predictions).is_file():  # an easy slip, with one meaning
+        files, predictions = [Path(predictions)], None
+    if files and (model or calculator):
+        raise typer.BadParameter("give only one of --model, --calculator and stored predictions")
+    if folder is None and not (model or calculator or files):
+        raise limpet.LimpetError(
+            "name what to score, with --model, --calculator or --predictions-file"
+        )
+    data = load_data(folder)
+    check_paths(data.path("sample"), model, json, report)
+    for output in filter(None, (json, report)):
+        check_output(output, [*data.files, *files])
+    mode = spin.value if spin else None
+    if model and not calculator and predictions is None:
+        source = limpet.load(
+            model, device=device, dtype=dtype.value, head=head, direct=direct, spin=mode
+        )
+    else:
+        source = load_source(model, calculator, predictions, head, direct, device, dtype)
+    with progress_bar("endpoints", lambda: sum(map(len, data.endpoints.values()))) as progress:
+        result = benchmark(
+            data,
+            source,
+            spin=mode,
+            predictions=predictions,
+            predictions_file=files,
+            theory=theory,
+            skip_unknown=skip_unknown,
+            elements=elements,
+            progress=progress,
+        )
+    show(result, json, report)

@@ -16,8 +16,12 @@ _TERM = re.compile(r"([+-]?)(\d+/\d+|\d*\.?\d*)\*?([xyz]?)")
 Operation = tuple[np.ndarray, np.ndarray, int]  # rotation, translation, and -1 for time reversal
 
 
-def build_magnetic_cell(block: CIFBlock) -> Atoms:
-    """Every atom, with the listed moments as `initial_magmoms`: (atoms, 3), Cartesian, in μB."""
+def build_magnetic_cell(block: CIFBlock, majority: bool = False) -> Atoms:
+    """Every atom, with the listed moments as `initial_magmoms`: (atoms, 3), Cartesian, in μB.
+
+    With `majority`, a shared or partly filled site gets its commonest species, with that one's
+    moment, and `info["disordered"]` says whether there was such a site.
+    """
     # The dictionary has been through several spellings, which differ in their dots.
     tags = {tag.replace(".", "_"): _as_list(value) for tag, value in block.items()}
     if any("magn_ssg" in tag or "_fourier" in tag for tag in tags):
@@ -30,19 +34,23 @@ def build_magnetic_cell(block: CIFBlock) -> Atoms:
     if sites.cell.rank < 3:
         raise LimpetError("this magnetic CIF has no cell")
     labels = [str(label) for label in tags.get("_atom_site_label", range(len(sites)))]
-    for label, share in zip(labels, tags.get("_atom_site_occupancy", ()), strict=False):
-        if share not in ("?", ".") and abs(float(share) - 1) > 1e-3:
-            raise LimpetError(
-                f"site {label} has partial occupancy ({share}); build an ordered structure"
-            )
+    given = tags.get("_atom_site_occupancy", [1] * len(sites))
+    shares = np.array([1 if share in ("?", ".") else float(share) for share in given])
+    partial = np.abs(shares - 1) > 1e-3
+    if partial.any() and not majority:
+        site = int(partial.argmax())
+        raise LimpetError(
+            f"site {labels[site]} has partial occupancy ({given[site]}); build an ordered structure"
+        )
     listed = _moments(tags, labels, sites)
 
-    cell = sites.cell.array
+    cell, starts = sites.cell.array, sites.get_scaled_positions(wrap=False)
     parents: list[int] = []
     fractions, moments = np.empty((0, 3)), np.empty((0, 3))
-    for site, start in enumerate(sites.get_scaled_positions(wrap=False)):
+    sharing = {site: {site} for site in range(len(sites))}
+    for site in sorted(np.flatnonzero(shares > 0).tolist(), key=lambda site: -shares[site]):
         for rotation, translation, reversal in operations:
-            fraction = (rotation @ start + translation) % 1
+            fraction = (rotation @ starts[site] + translation) % 1
             moment = np.zeros(3)
             if listed is not None:  # an axial vector, in units of the cell's vectors
                 moment = reversal * np.linalg.det(rotation) * (rotation @ listed[site]) @ cell
@@ -50,15 +58,24 @@ def build_magnetic_cell(block: CIFBlock) -> Atoms:
             if not (same := np.flatnonzero(apart < _SAME_SITE)).size:
                 parents.append(site)
                 fractions, moments = np.vstack([fractions, fraction]), np.vstack([moments, moment])
-            elif sites.numbers[other := parents[same[0]]] != sites.numbers[site]:
+            elif (other := parents[same[0]]) != site and partial[site]:
+                sharing[other].add(site)
+            elif sites.numbers[other] != sites.numbers[site]:
                 raise LimpetError(f"sites {labels[other]} and {labels[site]} are on one spot")
             elif np.linalg.norm(moments[same[0]] - moment) > 0.05 + 0.02 * np.linalg.norm(moment):
                 raise LimpetError(f"the moment of site {labels[site]} breaks the file's symmetry")
-    atoms = sites[parents]
+    for site in dict.fromkeys(parents):
+        if (filled := shares[list(sharing[site])].sum()) < 0.5:
+            raise LimpetError(f"site {labels[site]} is mostly empty (occupancy {filled:.3g})")
+
+    order = np.argsort(parents, kind="stable")  # the file's
+    atoms = sites[[parents[index] for index in order]]
     atoms.pbc = True
-    atoms.set_scaled_positions(fractions)
+    atoms.set_scaled_positions(fractions[order])
     if listed is not None:
-        atoms.set_initial_magnetic_moments(moments.round(10) + 0.0)
+        atoms.set_initial_magnetic_moments(moments[order].round(10) + 0.0)
+    if majority:
+        atoms.info["disordered"] = bool(partial[shares > 0].any())
     return atoms
 
 

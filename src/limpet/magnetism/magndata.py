@@ -1,0 +1,133 @@
+"""MAGNDATA's magnetic CIFs, and the rules by which MAG188 chose among them."""
+
+import io
+import re
+from collections import Counter
+from dataclasses import dataclass
+from math import gcd
+from pathlib import Path
+
+import numpy as np
+import spglib
+from ase import Atoms
+from ase.data import chemical_symbols
+from ase.io.cif import CIFBlock, parse_cif
+
+from limpet.errors import LimpetError
+from limpet.io.cif import _LIST, _MAGNETIC, _check_formula
+from limpet.io.compression import open_text, plain_name
+from limpet.io.labels import Floats
+from limpet.io.magnetic_cif import build_magnetic_cell
+from limpet.magnetism.collection_format import MAJORITY
+from limpet.magnetism.crystal import ask_spglib
+
+MAX_ATOMS = 20
+F_BLOCK = frozenset([*range(57, 71), *range(89, 103)])  # La to Yb, and Ac to No
+SYMMETRY = 0.01  # Å
+_ROUNDING = 0.01  # μB, of a listed moment
+_CANTING = np.sin(np.radians(1))
+_TOO_CLOSE = 0.6  # Å
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A material that passes the rules."""
+
+    atoms: Atoms  # with the card's keys for a material, and without moments
+    moments: Floats  # (atoms,), μB: those reported, along the axis
+    axis: Floats  # (3,), a Cartesian unit vector
+    listed_atoms: int  # in the file's cell
+
+
+def material_id(path: Path) -> str:
+    """MAGNDATA_0_546 for 0.546_Mn2FeReO6.mcif, as MAGNDATA names its files."""
+    name = re.sub(r"\.m?cif$", "", plain_name(path), flags=re.IGNORECASE)
+    if number := re.match(r"\d+(\.\d+)+", name, re.ASCII):
+        return "MAGNDATA_" + number[0].replace(".", "_")
+    return "MCIF_" + re.sub(r"\W", "_", name, flags=re.ASCII)
+
+
+def read_entry(path: str | Path, max_atoms: int = MAX_ATOMS, reduce: bool = True) -> Entry:
+    """Raise a LimpetError that gives only the cause if the file is unreadable or breaks a rule.
+
+    With `reduce`, a cell that is too large is first replaced by the primitive magnetic one.
+    """
+    path = Path(path)
+    atoms, doi = _read(path)
+    if heavy := sorted(F_BLOCK.intersection(atoms.numbers.tolist())):
+        raise LimpetError(f"{chemical_symbols[heavy[0]]} is in the f block")
+    moments, axis = _collinear(atoms.arrays.pop("initial_magmoms", np.zeros((1, 3))))
+    disordered, listed = atoms.info["disordered"], len(atoms)
+    if listed > max_atoms and reduce:
+        atoms, moments = _primitive(atoms, moments)
+    if len(atoms) > max_atoms:
+        kind = "primitive magnetic cell" if reduce else "cell"
+        raise LimpetError(f"its {kind} has {len(atoms)} atoms, more than {max_atoms}")
+    distances = atoms.get_all_distances(mic=True)[np.triu_indices(len(atoms), 1)]
+    if (distances < _TOO_CLOSE).any():
+        raise LimpetError(f"two sites are {distances.min():.2f} Å apart, so one site is split")
+
+    info = {"material_id": material_id(path), "formula": _formula(atoms)}
+    info |= {"doi": doi} if doi not in ("", "?", ".") else {}
+    info["occupancy_policy"] = MAJORITY if disordered else "none"
+    positions, cell = (x.round(8) + 0.0 for x in (atoms.positions, atoms.cell.array))
+    bare = Atoms(atoms.numbers, positions, cell=cell, pbc=True, info=info)
+    return Entry(bare, moments, axis, listed)
+
+
+def _read(path: Path) -> tuple[Atoms, str]:
+    try:
+        with open_text(path) as file:
+            text = file.read()
+        if not _MAGNETIC.search(text):
+            raise LimpetError("it is not a magnetic CIF")
+        text = _LIST.sub("?", text.replace("#\\#CIF_2.0", "#"))
+        blocks = list(filter(CIFBlock.has_structure, parse_cif(io.StringIO(text))))
+        if len(blocks) != 1:
+            raise LimpetError(f"it has {len(blocks)} structures, not one")
+        atoms = build_magnetic_cell(blocks[0], majority=True)
+    except LimpetError:
+        raise
+    except Exception as error:  # ASE's parser fails with every kind of exception
+        detail = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        raise LimpetError(f"it is not a valid magnetic CIF, or cut off ({detail})") from error
+    if not atoms.info["disordered"]:
+        _check_formula(atoms, str(blocks[0].get("_chemical_formula_sum", "")))
+    doi = blocks[0].get("_citation_doi", "")
+    return atoms, str(doi[0] if isinstance(doi, list) and doi else doi or "").strip()
+
+
+def _collinear(vectors: Floats) -> tuple[Floats, Floats]:
+    """The moments along the largest one's direction, and that direction."""
+    sizes = np.linalg.norm(vectors, axis=1)
+    if not sizes.max() > 0:
+        raise LimpetError("no site has a moment")
+    axis = vectors[sizes.round(6).argmax()] / sizes.max()
+    across = np.linalg.norm(np.cross(vectors, axis), axis=1)
+    if (canted := across > _CANTING * sizes + _ROUNDING).any():
+        angle = np.degrees(np.arcsin(min(1, (across[canted] / sizes[canted]).max())))
+        raise LimpetError(f"it is not collinear: a moment is {angle:.1f}° off the axis")
+    return (vectors @ axis).round(6) + 0.0, axis.round(8) + 0.0
+
+
+def _primitive(atoms: Atoms, moments: Floats) -> tuple[Atoms, Floats]:
+    """In the same orientation, so that the axis holds."""
+    rows = list(zip(atoms.numbers.tolist(), moments.round(3).tolist(), strict=True))
+    kinds = list(dict.fromkeys(rows))
+    cell = atoms.cell.array, atoms.get_scaled_positions(), [kinds.index(row) for row in rows]
+    found = ask_spglib(
+        spglib.standardize_cell, cell, to_primitive=True, no_idealize=True, symprec=SYMMETRY
+    )
+    if found is None:
+        return atoms, moments
+    lattice, fractions, types = found
+    order = np.argsort(types, kind="stable")
+    numbers, kept = zip(*(kinds[kind] for kind in types[order]), strict=True)
+    return Atoms(numbers, scaled_positions=fractions[order], cell=lattice, pbc=True), np.array(kept)
+
+
+def _formula(atoms: Atoms) -> str:
+    """Reduced, with the elements in the file's order."""
+    counts = Counter(atoms.get_chemical_symbols())
+    unit = gcd(*counts.values())
+    return "".join(f"{name}{n // unit if n > unit else ''}" for name, n in counts.items())
