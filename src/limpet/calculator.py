@@ -8,15 +8,17 @@ import torch
 from ase import Atoms
 from ase.calculators.calculator import BaseCalculator, PropertyNotImplementedError, all_changes
 from ase.outputs import Properties, all_outputs
+from ase.stress import full_3x3_to_voigt_6_stress
 
+from limpet.corrections import corrected
 from limpet.errors import StructureError
 from limpet.evaluators.indices import CONDITION_KEYS
 from limpet.potential import ModelSource, load
-from limpet.prediction import ENSEMBLE_EXTRAS, EXTRAS
+from limpet.prediction import ENSEMBLE_EXTRAS, EXTRAS, Floats
 
 
 class Calculator(BaseCalculator):
-    """An ASE calculator. The arguments are those of `limpet.load`."""
+    """An ASE calculator. The arguments are those of `limpet.load` and `corrections.corrected`."""
 
     def __init__(
         self,
@@ -27,22 +29,32 @@ class Calculator(BaseCalculator):
         head: str | None = None,
         direct: bool = False,
         spin: str | None = None,
+        average: int | str | Atoms | None = None,
+        d3: bool | str = False,
     ) -> None:
-        self.potential = load(
-            model, device=device, dtype=dtype, head=head, direct=direct, spin=spin
-        )
-        name, head_name = self.potential.model.name, self.potential.head_name
+        plain = load(model, device=device, dtype=dtype, head=head, direct=direct, spin=spin)
+        self.potential = corrected(plain, average=average, d3=d3)
+        tags = self.potential.tags
+        parameters = {"model": plain.model.name, "head": plain.head_name, "direct": direct}
+        parameters |= {key: tags[key] for key in ("spin", "average", "dispersion") if tags.get(key)}
         # `check_state` and `calculate` do the caching.
-        super().__init__({"model": name, "head": head_name, "direct": direct}, use_cache=False)
-        self.implemented_properties = ["energy", "free_energy", "energies", "forces"]
-        if not direct or "direct_stress" in self.potential.head.targets:
-            self.implemented_properties.append("stress")
-        if (uncertainty := self.potential.head.uncertainty) is not None:
-            self.implemented_properties.append("energy_uncertainty")
+        super().__init__(parameters, use_cache=False)
+        names = ["energy", "free_energy", "energies", "forces"]
+        if not direct or "direct_stress" in plain.head.targets:
+            names += ["stress"] if d3 else ["stress", "stresses"]
+        if (uncertainty := plain.head.uncertainty) is not None:
+            names.append("energy_uncertainty")
             if uncertainty.ensemble is not None:
-                self.implemented_properties.append("energy_ensemble")
-        self.implemented_properties += self.potential.extras
+                names.append("energy_ensemble")
+        if plain.spin is not None:  # no "magmom": a cell's moment is not the sum over its sites
+            names += ["magmoms", "magmoms_gradient"]
+        if average is not None:
+            names += [
+                f"{name}_residual" for name in ("energy", "forces", "stress") if name in names
+            ]
+        self.implemented_properties = [*names, *plain.extras]
         self._state: list[Any] | None = None
+        self._virials: Floats | None = None
 
     def _get_name(self) -> str:
         return "limpet"
@@ -82,11 +94,15 @@ class Calculator(BaseCalculator):
             except StructureError as error:
                 raise StructureError(f"cannot evaluate this structure: {error.cause}") from None
             results = {name: value for name, value in vars(prediction).items() if value is not None}
-            results.pop("virials", None)
+            self._virials = results.pop("virials", None)
             self.results = self.results | results | {"free_energy": prediction.energy}
             self.atoms, self._state = atoms.copy(), _state(atoms)
         if "stress" not in self.results and any(name.startswith("stress") for name in properties):
             raise PropertyNotImplementedError("stress needs a periodic cell with a volume")
+        if "stresses" in properties and self._virials is not None:
+            self.results["stresses"] = (
+                full_3x3_to_voigt_6_stress(self._virials) / atoms.get_volume()
+            )
 
 
 def _state(atoms: Atoms) -> list[Any]:

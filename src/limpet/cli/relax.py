@@ -1,5 +1,117 @@
 """`limpet relax`."""
 
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
 
-def relax() -> None:
-    raise NotImplementedError
+import typer
+
+from limpet.cli import options, simulation_options
+from limpet.cli.loading import load_potential
+from limpet.cli.progress import progress_bar
+
+
+class Optimizer(StrEnum):
+    bfgs = "bfgs"
+    lbfgs = "lbfgs"
+    fire = "fire"
+
+
+def relax(
+    file: Annotated[Path, typer.Argument(help="Structures, in any format that ASE reads.")],
+    output: options.XyzOutput,
+    model: options.Model = options.DEFAULT_MODEL,
+    fmax: Annotated[
+        float, typer.Option(metavar="F", help="The largest force that may remain, in eV/Å.")
+    ] = 0.05,
+    steps: Annotated[int, typer.Option(metavar="N", help="The most for one structure.")] = 500,
+    cell: Annotated[
+        bool, typer.Option("--cell/--fixed-cell", help="Relax the periodic cell vectors too.")
+    ] = True,
+    hydrostatic: Annotated[
+        bool, typer.Option("--hydrostatic", help="Change the cell's size but not its shape.")
+    ] = False,
+    pressure: simulation_options.Pressure = 0.0,
+    keep_symmetry: Annotated[
+        bool, typer.Option("--keep-symmetry", help="Hold each structure to its space group.")
+    ] = False,
+    symprec: Annotated[
+        float, typer.Option(metavar="D", help="The tolerance for space groups, in Å.")
+    ] = 0.01,
+    optimizer: Annotated[
+        Optimizer | None, typer.Option(help="By default bfgs, or lbfgs above 100 atoms.")
+    ] = None,
+    average: simulation_options.Average = None,
+    d3: simulation_options.D3 = False,
+    d3_functional: simulation_options.D3Functional = None,
+    head: options.Head = None,
+    direct: options.Direct = False,
+    spin: options.Spin = None,
+    device: options.Device = None,
+    dtype: options.Dtype = options.Precision.float32,
+) -> None:
+    """Relax the positions and cells of a file's structures.
+
+    Constraints in the file are obeyed. After an interruption, the same command continues the run.
+    """
+    from limpet.io.structures import count_structures, structure_format
+    from limpet.io.xyz_output import check_xyz_output
+
+    check_xyz_output(output, [file, Path(model)])
+    structure_format(file)
+
+    from limpet.evaluation.text import count
+    from limpet.simulation.relaxation import Settings
+    from limpet.simulation.relaxation_file import relax_file
+
+    settings: dict[str, Any] = {
+        "fmax": fmax,
+        "steps": steps,
+        "cell": cell,
+        "hydrostatic": hydrostatic,
+        "pressure": pressure,
+        "keep_symmetry": keep_symmetry,
+        "symprec": symprec,
+        "optimizer": optimizer and optimizer.value,
+    }
+    Settings(**settings)
+    potential = load_potential(model, head, direct, device, dtype, spin)
+    potential = simulation_options.correct(potential, average, d3, d3_functional)
+    with progress_bar("structures", lambda: count_structures(file)) as progress:
+        summary = relax_file(file, output, potential, progress=progress, **settings)
+    problems = _print_results(output)
+    reused = f" ({summary.reused} from an interrupted run)" if summary.reused else ""
+    print(f"Wrote {count(summary.frames, 'structure')} to {output}{reused}", flush=True)
+    if problems:
+        print(f"warning: {problems:,} of {summary.frames:,} did not converge", file=sys.stderr)
+
+
+def _print_results(output: Path) -> int:
+    """Return how many have not converged."""
+    from limpet.evaluation.text import columns, printable
+    from limpet.io.predictions import PREFIX
+    from limpet.io.structures import read_structures
+
+    rows, notes, header = [], [], []
+    for index, atoms in enumerate(read_structures(output)):
+        found = {k.removeprefix(PREFIX): v for k, v in atoms.info.items() if k.startswith(PREFIX)}
+        formula = atoms.get_chemical_formula("metal")
+        row = {
+            "structure": f"{index} {formula if len(formula) <= 20 else formula[:17] + '...'}",
+            "steps": str(found["steps"]),
+            "energy\neV/atom": f"{found['energy'] / len(atoms):.4f}",
+            "fmax\neV/Å": f"{found['fmax']:.2g}",
+            "space group\nbefore": found.get("space_group_before", "-"),
+            "\nafter": found.get("space_group_after", "-"),
+        }
+        if "forces_residual" in found:
+            row["force residual\nmeV/Å"] = f"{1000 * found['forces_residual']:.1f}"
+        header = list(row)
+        rows.append(list(row.values()))
+        notes.append(
+            "" if found["converged"] else f"  not converged: {printable(found['problem'])}"
+        )
+    for line, note in zip(columns(header, rows), ["", "", *notes], strict=True):
+        print(line + note)
+    return sum(map(bool, notes))

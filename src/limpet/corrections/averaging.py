@@ -14,7 +14,7 @@ from limpet.errors import LimpetError, StructureError
 from limpet.potential import Potential
 from limpet.prediction import ENSEMBLE_EXTRAS, Floats, Prediction
 
-SPACE_GROUP = "space-group"
+SPACE_GROUP, SPACE_GROUP_NAME = "space-group", "the space group"
 GROUPS = {"2": "C1", "24": "T", "48": "O", "120": "I"}  # SciPy's names; inversion doubles each
 TOLERANCE = 1e-4  # Å and μB; far below any displacement that a finite difference makes
 RESIDUALS = ("energy_residual", "forces_residual", "stress_residual")
@@ -24,7 +24,10 @@ _VECTORS = ("forces", "forces_ensemble")
 _STRESSES = ("stress", "stress_ensemble")
 _PER_ATOM = ("energies", "energies_uncertainty", "virials", *_VECTORS, *_MOMENTS)
 _SCALARS = ("energy", "energy_uncertainty", "energy_ensemble")
-_FULL, _VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]]), ([0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1])
+_FULL, _VOIGT = (
+    np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]]),
+    ([0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1]),
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Averaged(Corrected):
             proper = Rotation.create_group(GROUPS[str(over)]).as_matrix()
             self._rotations, name = np.concatenate([proper, -proper]), f"{over} orientations"
         elif over == SPACE_GROUP:
-            name = "the space group"
+            name = SPACE_GROUP_NAME
         else:
             raise LimpetError(
                 f"the average is over {', '.join(GROUPS)} orientations or {SPACE_GROUP}, "

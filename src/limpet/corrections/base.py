@@ -12,7 +12,7 @@ from limpet.prediction import Prediction
 
 
 class Corrected(Potential):
-    """It serves wherever a potential does. All but its predictions and names are the inner one's."""
+    """It serves as any potential does. All but its predictions and names are the inner one's."""
 
     def __init__(self, inner: Potential, choice: Any, tags: dict[str, Any], detail: str) -> None:
         self.inner, self._choice, self._tags, self._detail = inner, choice, tags, detail

@@ -1,0 +1,106 @@
+"""The files of a molecular dynamics run, which grow as it goes and can be continued."""
+
+import json
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any, Self
+
+from limpet.errors import LimpetError
+from limpet.io.atomic import atomic_path, check_output
+from limpet.simulation.state import load_state, save_state
+
+if sys.platform != "win32":
+    import fcntl
+
+LOG, TRAJECTORY, STATE = "log.csv", "trajectory.xyz", "state.npz"
+FINAL, UNCERTAIN, PLOTS, SUMMARY = "final.xyz", "uncertain.xyz", "plots.png", "summary.json"
+FILES = (LOG, TRAJECTORY, STATE, FINAL, UNCERTAIN, PLOTS, SUMMARY)
+
+
+def check_folder(folder: Path, inputs: list[Path]) -> None:
+    """Raise unless a run can start or continue there."""
+    if folder.exists() and not folder.is_dir():
+        raise LimpetError(f"cannot write into {folder}: it is not a folder")
+    for path in [folder / name for name in FILES] if folder.exists() else [folder]:
+        check_output(path, inputs)
+        if path.exists() and not (folder / STATE).exists():
+            raise LimpetError(
+                f"{path} exists, with no {STATE} to continue from; use another folder"
+            )
+
+
+class RunFolder:
+    """On entry, `state` is where an earlier run of the job left off, and the files end there."""
+
+    def __init__(self, path: Path, job: dict[str, Any]) -> None:
+        self.path, self._job = path, json.loads(json.dumps(job))
+        self.state: dict[str, Any] = {}
+        self._files: dict[str, IO[bytes]] = {}
+
+    def __enter__(self) -> Self:
+        check_folder(self.path, [])
+        self.path.mkdir(exist_ok=True)
+        with ExitStack() as stack:
+            self._lock(stack)
+            if (self.path / STATE).exists():
+                self._load()
+            else:
+                self.save()  # from now on, the folder is known to be ours
+            for name, size in self.state.get("sizes", {LOG: 0, TRAJECTORY: 0}).items():
+                self._files[name] = file = stack.enter_context((self.path / name).open("ab"))
+                file.truncate(size)
+                file.seek(size)
+            self._close = stack.pop_all().close
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def _load(self) -> None:
+        job, self.state = load_state(self.path / STATE)
+        if changed := [key for key in self._job | job if job.get(key) != self._job.get(key)]:
+            raise LimpetError(
+                f"{self.path} holds a run that differs in its {', '.join(changed)}; "
+                "use another folder, or delete that one"
+            )
+        if self.state:
+            self.state["sizes"] = {name: self.state["sizes"][name] for name in (LOG, TRAJECTORY)}
+        for name, size in self.state.get("sizes", {}).items():
+            path = self.path / name
+            if not path.exists() or path.stat().st_size < size:
+                raise LimpetError(f"the run cannot continue: {path} is missing or cut off")
+
+    def _lock(self, stack: ExitStack) -> None:
+        if sys.platform != "win32":
+            descriptor = os.open(self.path, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise LimpetError(f"another run is writing into {self.path}") from None
+            except OSError:
+                pass  # some cluster file systems have no locks
+
+    def append(self, name: str, text: str) -> None:
+        self._files[name].write(text.encode(errors="replace"))
+        self._files[name].flush()
+
+    def write(self, name: str, text: str) -> None:
+        with atomic_path(self.path / name) as temporary:
+            temporary.write_text(text, encoding="utf-8", errors="replace")
+
+    def mark(self, state: dict[str, Any]) -> None:
+        """Note, in memory, a point from which the run could continue."""
+        self.state = state | {"sizes": {name: file.tell() for name, file in self._files.items()}}
+
+    def save(self) -> None:
+        for file in self._files.values():
+            os.fsync(file.fileno())  # the state must never be ahead of the data
+        save_state(self.path / STATE, self._job, self.state)
+
+    def cut_back(self) -> None:
+        """Drop what was written after the last mark."""
+        for name, file in self._files.items():
+            file.truncate(self.state["sizes"][name])
