@@ -1,0 +1,135 @@
+"""E = E0 + Σ J e_i·e_j over bonds: each bond once, unit vectors, J > 0 antiferromagnetic."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from scipy import sparse
+
+from limpet.magnetism.crystal import Crystal, Floats, Integers
+from limpet.magnetism.supercells import Signs, Supercell
+
+if TYPE_CHECKING:
+    from limpet.prediction import Couplings
+
+CONVENTION = (
+    "E = E0 + Σ J e_i·e_j over bonds, each bond once, with unit vectors e; "
+    "J > 0 is antiferromagnetic"
+)
+
+
+@dataclass(frozen=True)
+class Heisenberg:
+    """A shell holds the bonds that symmetry makes equivalent. Shells are in order of length."""
+
+    crystal: Crystal
+    # (bonds,), shell by shell: from the site `first` to the site `second` of the cell `shifts`.
+    first: Integers
+    second: Integers
+    shifts: Integers
+    shell: Integers
+    distances: Floats  # (shells,), Å
+    couplings: Floats  # (shells,), eV: J
+    constant: float  # eV per primitive cell: E0
+
+    @classmethod
+    def of(cls, crystal: Crystal, found: "Couplings", cutoff: float) -> Self:
+        """From a model's couplings for `crystal.atoms`, averaged over each shell."""
+        atoms = crystal.atoms
+        site = np.full(len(atoms), -1)
+        site[crystal.sites] = range(len(crystal.sites))
+        lengths = np.linalg.norm(found.vectors, axis=1)
+        kept = (site[found.centers] >= 0) & (site[found.neighbors] >= 0) & (lengths < cutoff)
+        centers, neighbors, lengths = found.centers[kept], found.neighbors[kept], lengths[kept]
+        origins = found.vectors[kept] + atoms.positions[centers] - atoms.positions[neighbors]
+        shifts = atoms.cell.scaled_positions(origins).round().astype(np.int64)
+        values = found.couplings[kept] * found.moments[centers] * found.moments[neighbors]
+
+        first, second = site[centers], site[neighbors]
+        keys = _orbit_keys(crystal, first, second, shifts)
+        _, examples, orbit = np.unique(keys, return_index=True, return_inverse=True)
+        by_length = np.argsort(lengths[examples].round(5), kind="stable")
+        shell = np.argsort(by_length)[orbit]
+        order = np.argsort(shell, kind="stable")
+        return cls(
+            crystal,
+            first[order],
+            second[order],
+            shifts[order],
+            shell[order],
+            lengths[examples][by_length],
+            np.bincount(shell, values) / np.bincount(shell),
+            found.energy - float(values.sum()),
+        )
+
+    @cached_property
+    def starts(self) -> Integers:
+        """(shells,): each one's first bond."""
+        return np.flatnonzero(np.diff(self.shell, prepend=-1))
+
+    def ends(self, cell: Supercell) -> tuple[Integers, Integers]:
+        """Twice (cells, bonds): the sites that the bonds of a supercell join."""
+        origins = cell.cells[:, None]
+        return cell.index(origins, self.first), cell.index(origins + self.shifts, self.second)
+
+    def matrix(self, cell: Supercell) -> sparse.csr_array:
+        """Symmetric, (sites, sites): the supercell's energy is its constant + ½ s·matrix·s."""
+        first, second = (sites.ravel() for sites in self.ends(cell))
+        values = np.tile(self.couplings[self.shell], 2 * len(cell.cells))
+        places = np.concatenate([first, second]), np.concatenate([second, first])
+        return sparse.csr_array((values, places), shape=(cell.site_count, cell.site_count))
+
+    def energies(self, cell: Supercell, patterns: Signs) -> Floats:
+        """(patterns,), in eV per primitive cell."""
+        signs = patterns.astype(np.float64)
+        pairs = np.einsum("ps,ps->p", signs @ self.matrix(cell).toarray(), signs)
+        return self.constant + pairs / (2 * len(cell.cells))
+
+    def correlations(self, cell: Supercell, patterns: Signs) -> Floats:
+        """(patterns, shells): Σ s_i s_j per primitive cell, which is dE/dJ."""
+        first, second = self.ends(cell)
+        products = (patterns[:, first] * patterns[:, second]).mean(axis=1)
+        return np.add.reduceat(products, self.starts, axis=1)
+
+    def fourier(self, wavevectors: Floats) -> np.ndarray:
+        """J(k), as (wavevectors, sites, sites), for k in the primitive reciprocal vectors."""
+        sites, bonds = len(self.crystal.sites), len(self.shell)
+        places = self.first * sites + self.second, np.arange(bonds)
+        gather = sparse.csr_array((self.couplings[self.shell], places), shape=(sites**2, bonds))
+        one_way = gather @ np.exp(2j * np.pi * self.shifts @ wavevectors.T)
+        one_way = one_way.T.reshape(-1, sites, sites)
+        return one_way + one_way.conj().swapaxes(1, 2)
+
+    def dimensions(self) -> int:
+        """3 if the couplings join sites into a framework, 2 into layers, 1 chains, 0 clusters."""
+        strong = np.abs(self.couplings) > 1e-6 * np.abs(self.couplings).max(initial=0)
+        # Each site is placed in a cell, relative to the root of its cluster.
+        roots = np.arange(len(self.crystal.sites))
+        places, loops = np.zeros((len(roots), 3), np.int64), []
+        for bond in np.flatnonzero(strong[self.shell]):
+            first, second = self.first[bond], self.second[bond]
+            gap = places[first] + self.shifts[bond] - places[second]
+            if roots[first] == roots[second]:
+                loops.append((first, gap))
+            else:
+                joined = roots == roots[second]
+                places[joined] += gap
+                roots[joined] = roots[first]
+        periods: dict[int, list[Integers]] = {}
+        for site, gap in loops:
+            periods.setdefault(roots[site], []).append(gap)
+        return max((int(np.linalg.matrix_rank(gaps)) for gaps in periods.values()), default=0)
+
+
+def _orbit_keys(crystal: Crystal, first: Integers, second: Integers, shifts: Integers) -> Integers:
+    """A number that equivalent bonds share."""
+    moved = shifts @ crystal.rotations.swapaxes(1, 2)
+    moved += crystal.shifts[:, second] - crystal.shifts[:, first]
+    reach, sites = int(np.abs(moved).max(initial=0)), len(crystal.sites)
+    starts, ends = crystal.images[:, first], crystal.images[:, second]
+    shape = (sites, sites, *[2 * reach + 1] * 3)
+    return np.minimum(
+        np.ravel_multi_index((starts, ends, *np.moveaxis(reach + moved, 2, 0)), shape),
+        np.ravel_multi_index((ends, starts, *np.moveaxis(reach - moved, 2, 0)), shape),
+    ).min(axis=0)
