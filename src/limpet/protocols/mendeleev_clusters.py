@@ -1,0 +1,71 @@
+"""Building Mendeleev clusters, and seeing what has become of them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from ase import Atoms
+from ase.build import bulk
+from ase.data import ground_state_magnetic_moments
+from numpy.typing import NDArray
+from scipy.sparse.csgraph import connected_components
+
+from limpet.datasets.radii import COVALENT
+from limpet.prediction import Floats
+
+LATTICE = 6.0  # Å
+BOX = 40.0  # Å
+BOND = 1.3  # of two covalent radii. From 1.2 to 1.5, the paper's frames have the same fragments
+NOBLE_GASES = (2, 10, 18, 36, 54, 86)
+
+
+def random_cell(numbers: Sequence[int], random: np.random.Generator) -> Atoms:
+    """One atom of each element, on random sites of a 3×3×3 fcc cell.
+
+    Few elements would make a gas, so only the central sites are used: a third more than atoms.
+    """
+    lattice = bulk("Al", "fcc", a=LATTICE, cubic=True).repeat(3)
+    sites = lattice.positions + LATTICE / 4
+    central = np.linalg.norm(sites - 1.5 * LATTICE, axis=1).round(6).argsort(kind="stable")
+    chosen = random.permutation(central[: math.ceil(4 * len(numbers) / 3)])[: len(numbers)]
+    return Atoms(numbers, sites[chosen], cell=lattice.cell, pbc=True)
+
+
+def with_atomic_moments(atoms: Atoms) -> Atoms:
+    """A copy that starts a spin model from the free atoms' moments, all parallel."""
+    atoms = atoms.copy()
+    atoms.set_initial_magnetic_moments(ground_state_magnetic_moments[atoms.numbers])
+    return atoms
+
+
+def opened(cell: Atoms) -> Atoms:
+    """The cell's contents, in the middle of the large box."""
+    cluster = cell.copy()
+    cluster.wrap()
+    cluster.cell = BOX * np.eye(3)
+    cluster.center()
+    return cluster
+
+
+def bond_ratios(numbers: NDArray[np.int_], positions: Floats) -> Floats:
+    """(atoms, atoms): distances in the box, over the sums of the covalent radii."""
+    vectors, radii = positions[:, None] - positions, COVALENT[numbers]
+    vectors -= BOX * np.rint(vectors / BOX)
+    ratios = np.sqrt(np.einsum("ijx,ijx->ij", vectors, vectors)) / (radii[:, None] + radii)
+    np.fill_diagonal(ratios, np.inf)
+    return ratios
+
+
+def fragments(atoms: Atoms) -> list[NDArray[np.intp]]:
+    """The atoms of each bonded group, the cluster first."""
+    count, labels = connected_components(bond_ratios(atoms.numbers, atoms.positions) < BOND)
+    return sorted((np.flatnonzero(labels == n) for n in range(count)), key=len, reverse=True)
+
+
+def centred(atoms: Atoms) -> Atoms:
+    """A copy, wrapped so that the cluster is whole and in the middle."""
+    phases = np.exp(2j * np.pi * atoms.positions[fragments(atoms)[0]] / BOX)
+    moved = atoms.copy()
+    moved.translate(BOX * (0.5 - np.angle(phases.sum(axis=0)) / (2 * np.pi)))
+    moved.wrap()
+    return moved

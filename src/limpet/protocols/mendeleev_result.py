@@ -1,0 +1,251 @@
+"""What a Mendeleev run has shown, and the verdict on it."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+
+from limpet import __version__
+from limpet.evaluation.metrics import MEV
+from limpet.evaluation.scores import Scores, as_text, write_json, write_text
+from limpet.evaluation.text import count, number
+from limpet.prediction import Floats
+from limpet.protocols.mendeleev_clusters import NOBLE_GASES, fragments
+from limpet.simulation.contacts import CLOSE
+
+# Section III.4 of the MAD-1.5 paper, and the authors' input.
+ELEMENTS, REPLICAS, STEPS, TIMESTEP = 102, 16, 200_000, 0.5
+PAPER_FORCE_MAE = 150  # meV/Å
+
+MAX_DRIFT = 10.0  # meV per atom and ps
+KEPT_COLD, KEPT_HOT = 0.9, 0.5  # of the atoms other than noble gases
+
+
+@dataclass
+class Tally:
+    """Sums and extremes over the steps so far. Arrays go by rising temperature."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    relaxed: int = 0  # how many of the cells converged
+    drift: float = 0.0  # the largest, in the units of MAX_DRIFT
+    contact: float = np.inf  # the least ratio of a distance to two covalent radii
+    contact_place: str = ""
+    kinetic: Any = 0.0  # K
+    swaps_tried: Any = 0
+    swaps_accepted: Any = 0
+    crossings: Any = 0  # steps in which replicas crossed the gap to the next temperature
+
+
+@dataclass(frozen=True)
+class Criterion:
+    name: str
+    limit: str
+    found: str
+    met: bool
+
+
+@dataclass(repr=False)
+class Result:
+    """What `mendeleev` returns. Lists go by rising temperature. Printing it gives the verdict."""
+
+    model: str
+    temperatures: Floats  # K
+    timestep: float  # fs
+    seed: int
+    tally: Tally
+    failure: str | None  # why the run ended early
+    initial: list[Atoms]
+    final: list[Atoms]
+    times: Floats  # (samples,), ps
+    energies: Floats  # (samples, temperatures), potential, eV
+    forces: Scores | None = None  # against the DFT frames
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def stable(self) -> bool:
+        return all(criterion.met for criterion in self.criteria)
+
+    @property
+    def deviations(self) -> list[str]:
+        """How this run falls short of the paper's protocol, or departs from it."""
+        time, papers = self.tally.steps * self.timestep / 1000, STEPS * TIMESTEP / 1000
+        size, replicas = len(self.final[0]), len(self.final)
+        checks = (
+            (size != ELEMENTS, f"{size} elements, not {ELEMENTS}"),
+            (replicas != REPLICAS, f"{replicas} replicas, not {REPLICAS}"),
+            (time < papers, f"{time:g} ps, not {papers:g}"),
+            (self.timestep != TIMESTEP, f"steps of {self.timestep:g} fs, not {TIMESTEP}"),
+        )
+        return [text for differs, text in checks if differs]
+
+    @cached_property
+    def departed(self) -> list[list[str]]:
+        """The formulas of what is apart from each final cluster."""
+        return [
+            [atoms[part].get_chemical_formula("metal") for part in fragments(atoms)[1:]]
+            for atoms in self.final
+        ]
+
+    @cached_property
+    def criteria(self) -> list[Criterion]:
+        tally, kept = self.tally, [_kept(atoms) for atoms in self.final]
+        return [
+            Criterion("Finishes", "no failure or blow-up", self.failure or "yes", not self.failure),
+            Criterion(
+                "Conserves energy",
+                f"a drift of at most {MAX_DRIFT:g} meV/atom per ps",
+                number(tally.drift),
+                tally.drift <= MAX_DRIFT,
+            ),
+            Criterion(
+                "Keeps atoms apart",
+                f"distances of at least {CLOSE} of the covalent radii",
+                f"{tally.contact:.2f}, {tally.contact_place}",
+                tally.contact >= CLOSE,
+            ),
+            Criterion(
+                "Holds together cold",
+                f"{KEPT_COLD:.0%} of the atoms, noble gases aside, at {self.temperatures[0]:.0f} K",
+                f"{kept[0]:.0%}",
+                kept[0] >= KEPT_COLD,
+            ),
+            Criterion(
+                "Holds together hot",
+                f"{KEPT_HOT:.0%} of them at every temperature",
+                f"{min(kept):.0%}",
+                min(kept) >= KEPT_HOT,
+            ),
+        ]
+
+    @property
+    def verdict(self) -> str:
+        failed = [criterion.name.lower() for criterion in self.criteria if not criterion.met]
+        return f"NOT STABLE (fails: {', '.join(failed)})" if failed else "stable"
+
+    def facts(self) -> list[tuple[str, str]]:
+        tally, protocol = self.tally, "the paper's protocol"
+        if self.deviations:
+            protocol = f"NOT {protocol}: {'; '.join(self.deviations)}"
+        speed = f", at {tally.steps / tally.seconds:.3g} a second" if tally.seconds else ""
+        start = f"{tally.relaxed} of {len(self.final)} cells relaxed fully, seed {self.seed}"
+        return [
+            ("Model", self.model),
+            ("Run", protocol),
+            ("", f"{count(tally.steps, 'step')}{speed}; {start}"),
+            ("Verdict", self.verdict),
+        ]
+
+    def by_temperature(self) -> list[dict[str, Any]]:
+        """JSON values, with None for what has not been seen."""
+        tally, size = self.tally, len(self.temperatures)
+        changes = (self.energies[-1] - self.energies[0]) / len(self.final[0])
+        kinetic, tried, accepted, crossings = (
+            (np.zeros(size) + sums).tolist()
+            for sums in (tally.kinetic, tally.swaps_tried, tally.swaps_accepted, tally.crossings)
+        )
+        return [
+            {
+                "temperature": float(temperature),
+                "kinetic_temperature": _share(kinetic[n], tally.steps),
+                "energy_change_per_atom": float(changes[n]),
+                "swaps_tried": int(tried[n]),
+                "swap_rate": _share(accepted[n], tried[n]),
+                "exchange_rate": _share(crossings[n], tally.steps) if n + 1 < size else None,
+                "left_the_cluster": self.departed[n],
+            }
+            for n, temperature in enumerate(self.temperatures)
+        ]
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        header = ["target\nK", "kinetic\nK", "energy change\nmeV/atom", "swaps\ntried"]
+        header += ["swaps\naccepted", "exchanges\nwith next", "left the cluster"]
+        return header, [
+            [
+                f"{row['temperature']:.0f}",
+                _cell(row["kinetic_temperature"], ".0f"),
+                f"{MEV * row['energy_change_per_atom']:+.0f}",
+                f"{row['swaps_tried']:,}",
+                _cell(row["swap_rate"], ".1%"),
+                _cell(row["exchange_rate"], ".1%"),
+                " ".join(row["left_the_cluster"]) or "-",
+            ]
+            for row in self.by_temperature()
+        ]
+
+    def noble_gases(self) -> str:
+        """The paper's observation on its cold replicas, for this run."""
+        cold = self.final[0]
+        outside = np.ones(len(cold), dtype=bool)
+        outside[fragments(cold)[0]] = False
+        noble = np.isin(cold.numbers, NOBLE_GASES)
+        return (
+            f"At {self.temperatures[0]:.0f} K, {(outside & noble).sum()} of {noble.sum()} noble "
+            f"gases and {(outside & ~noble).sum()} of the other atoms are outside the cluster. In "
+            "the paper, all and only the noble gases left its cold replicas."
+        )
+
+    def force_errors(self) -> str | None:
+        if self.forces is None:
+            return None
+        errors = self.forces.total.force
+        return (
+            f"Forces on {count(errors.frames, 'DFT frame')}: MAE {number(errors.mae)}, RMSE "
+            f"{number(errors.rmse)} meV/Å. The paper quotes an MAE of about {PAPER_FORCE_MAE} for "
+            "PET-MAD-1.5-S on its own frames."
+        )
+
+    def __str__(self) -> str:
+        remarks = [
+            f"{'pass' if c.met else 'FAIL'}  {c.name} ({c.limit}): {c.found}" for c in self.criteria
+        ]
+        remarks += ["", *filter(None, [self.noble_gases(), self.force_errors()])]
+        return as_text(self.facts(), self.table(), remarks, self.warnings)
+
+    __repr__ = __str__
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "stable": self.stable,
+            "criteria": list(map(asdict, self.criteria)),
+            "failure": self.failure,
+            "papers_protocol": not self.deviations,
+            "deviations": self.deviations,
+            "elements": list(self.final[0].symbols),
+            "steps": self.tally.steps,
+            "timestep": self.timestep,
+            "seed": self.seed,
+            "steps_per_second": _share(self.tally.steps, self.tally.seconds),
+            "cells_relaxed": self.tally.relaxed,
+            "drift": self.tally.drift,
+            "closest_contact": self.tally.contact,
+            "temperatures": self.by_temperature(),
+            "dft": self.forces and self.forces.to_dict(),
+            "warnings": self.warnings,
+            "limpet_version": __version__,
+        }
+
+    def write_json(self, path: str | Path) -> None:
+        write_json(path, self.to_dict(), [])
+
+    def write_report(self, path: str | Path) -> None:
+        from limpet.protocols.mendeleev_report import render  # Matplotlib is slow to import
+
+        write_text(path, render(self), [])
+
+
+def _kept(atoms: Atoms) -> float:
+    others = ~np.isin(atoms.numbers, NOBLE_GASES)
+    return float(others[fragments(atoms)[0]].sum() / others.sum()) if others.any() else 1.0
+
+
+def _share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def _cell(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
