@@ -20,7 +20,9 @@ class Markers:
 
 
 MARKERS = {
-    "aims-output": Markers("Have a nice day", "Self-consistency cycle converged"),
+    "aims-output": Markers(
+        "Have a nice day", "Self-consistency cycle converged", "SCF cycle not converged"
+    ),
     "espresso-out": Markers("JOB DONE", "!    total energy", "convergence NOT achieved"),
     "gaussian-out": Markers("Normal termination", "SCF Done", "Convergence failure"),
     "orca-output": Markers("TERMINATED NORMALLY", "FINAL SINGLE POINT ENERGY", "SCF NOT CONVERGED"),

@@ -10,8 +10,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from limpet.evaluation.theory import INFO_KEYS
 from limpet.io.labels import _PATTERNS, ATOMIZATION
 from limpet.io.predictions import PREFIX
-from limpet.labelling.jobs import Job, Outcome
-from limpet.labelling.settings import Protocol
+from limpet.labelling.jobs import Job, Method, Outcome
 
 _RESULTS = ("energy", "forces", "stress", "magmoms", "magmom")
 _OURS = ("protocol", "protocol_settings", "program", "n_scf_steps", "failure", "failure_reason")
@@ -23,14 +22,13 @@ def labelled(
     index: int,
     job: Job,
     outcome: Outcome,
-    protocol: Protocol,
+    method: Method,
     monomers: Mapping[int, float] | None,
 ) -> Iterator[Atoms]:
-    template = _unlabelled(atoms, job)
+    template, protocol = _unlabelled(atoms, job), method.protocol
     template.info |= {"protocol": protocol.name, "theory": protocol.theory}
     template.info["protocol_settings"] = protocol.text
-    if outcome.program:
-        template.info["program"] = outcome.program
+    template.info["program"] = outcome.program or method.program
     for number, step in enumerate(outcome.steps):
         frame = template.copy()
         if job.relax:
@@ -62,7 +60,7 @@ def _unlabelled(atoms: Atoms, job: Job) -> Atoms:
         for key in [key for key in store if _is_stale(str(key))]:
             del store[key]
     if job.atoms.has("initial_magmoms"):
-        frame.arrays["initial_magmoms"] = job.atoms.arrays["initial_magmoms"]
+        frame.arrays.setdefault("initial_magmoms", job.atoms.arrays["initial_magmoms"])
     return frame
 
 

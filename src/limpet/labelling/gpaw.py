@@ -6,7 +6,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,6 @@ from limpet.labelling.settings import GpawSettings, Protocol
 VARIABLE = "LIMPET_GPAW_PYTHON"
 SCRIPT = "run.py"
 _FUNCTIONALS = {"r2scan": "MGGA_X_R2SCAN+MGGA_C_R2SCAN", "pbesol": "PBEsol", "pbe": "PBE"}
-# These come from the structure or from a setting of their own, and decide what the labels mean.
 _RESERVED = {"charge", "magmoms", "maxiter", "setups", "spinpol", "txt", "xc"}
 
 
@@ -32,8 +31,7 @@ class Gpaw(Method):
 
     def __init__(self, values: Mapping[str, Any] | None) -> None:
         self.settings = settings = GpawSettings.of(values)
-        if reserved := _RESERVED & settings.extra.keys():
-            raise LimpetError(f"settings: extra cannot set {min(reserved)}")
+        settings.refuse_extra(_RESERVED)
         self.workers = 1 if settings.command else cores()
         self.spin = "predicted" if settings.spin else None
         theory = settings.xc + ("+U" if settings.hubbard_u else "")
@@ -68,11 +66,6 @@ class Gpaw(Method):
         with closing(Process([*self._command(), SCRIPT], folder, 1)) as process:
             failure = process.wait(folder, limits)
         return self.collect(job, folder) or failure or crash("it left no result", folder)
-
-    def collect(self, job: Job, folder: Path) -> Outcome | None:
-        with suppress(FileNotFoundError, ValueError):
-            return Outcome(**json.loads((folder / standalone.RESULT).read_bytes()))
-        return None
 
     def _parameters(self, job: Job) -> dict[str, Any]:
         settings = self.settings

@@ -1,5 +1,8 @@
 """One calculation: what is asked, how it ended, and what a method must offer to run it."""
 
+import json
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +16,7 @@ from scipy.spatial import KDTree
 from limpet.errors import StructureError
 from limpet.io.moments import for_spin
 from limpet.labelling.settings import Protocol, Settings, digest
+from limpet.labelling.standalone import RESULT
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,9 @@ class Job:
 
     @cached_property
     def key(self) -> str:
-        return digest([describe(self.atoms), self.atoms.info, self.relax])
+        described = ("numbers", "positions", "initial_magmoms")
+        others = [item for item in self.atoms.arrays.items() if item[0] not in described]
+        return digest([describe(self.atoms), *plain([self.atoms.info, self.relax, *others])])
 
     @property
     def charge(self) -> float:
@@ -58,6 +64,8 @@ class Method:
     keeps_folders = False  # of jobs that succeeded
     in_process = False  # `compute` is safe to call here, and there is no need for workers
     opaque = False  # the protocol may not tell it from another method
+    program: str | None = None  # unless each outcome names it
+    paths: Sequence[Path] = ()  # that it reads
     workers = 1  # by default
 
     def check_program(self) -> None:
@@ -76,6 +84,8 @@ class Method:
 
     def collect(self, job: Job, folder: Path) -> Outcome | None:
         """What a finished run has left in `folder`."""
+        with suppress(FileNotFoundError, ValueError):
+            return Outcome(**json.loads((folder / RESULT).read_bytes()))
         return None
 
     def close(self) -> None:
@@ -162,7 +172,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if hasattr(value, "tolist"):
-        return value.tolist()
+        return plain(value.tolist()) if getattr(value, "dtype", None) == "O" else value.tolist()
     if hasattr(value, "todict"):
         return plain(value.todict())
     if value is None or isinstance(value, str | int | float):

@@ -14,7 +14,7 @@ from subprocess import DEVNULL, PIPE, Popen, TimeoutExpired
 from limpet.errors import LimpetError
 from limpet.labelling.jobs import Limits, Outcome
 
-ERRORS = "stderr.txt"
+OUTPUT, ERRORS = "stdout.txt", "stderr.txt"
 _THREADS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 _GRACE = 5  # seconds in which mpirun can end its ranks
 # Its input closes when this process dies, even by SIGKILL. It then ends the program's group.
@@ -54,7 +54,7 @@ class Process:
         folder: Path,
         threads: int | None,
         *,
-        output: str = "stdout.txt",
+        output: str = OUTPUT,
         server: bool = False,  # a Python of ours, which stays for further jobs
     ) -> None:
         if sys.platform == "win32":
@@ -81,6 +81,12 @@ class Process:
             watch, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True
         )
 
+    def send(self, message: bytes) -> None:
+        assert self.child.stdin is not None
+        with suppress(BrokenPipeError):  # `wait` will say how it died
+            self.child.stdin.write(message)
+            self.child.stdin.flush()
+
     def wait(
         self, folder: Path, limits: Limits, done: Callable[[], bool] = lambda: False
     ) -> Outcome | None:
@@ -105,7 +111,9 @@ class Process:
             os.killpg(self.child.pid, signal.SIGKILL)
         self._watchdog.kill()
         for process in (self.child, self._watchdog):
-            process.communicate()
+            with suppress(BrokenPipeError), process:  # closes its pipe, and waits
+                pass
+            process.wait()
 
 
 def crash(cause: str, folder: Path) -> Outcome:

@@ -76,9 +76,9 @@ def label(
     _check_options(workers, scheduler, timeout)
     output, structures = Path(output), _Input(source)
     failures_file = output.with_name(f"{Path(plain_name(output)).stem}.failed.xyz")
-    for path in (output, failures_file):
-        check_xyz_output(path, structures.paths)
     chosen = choose_method(method, settings)
+    for path in (output, failures_file):
+        check_xyz_output(path, [*structures.paths, *chosen.paths])
     protocol = chosen.protocol
     work = Path(work) if work else output.with_name(f"{output.name}.work")
     limits = [timeout, getattr(chosen.settings, "max_scf", None)]
@@ -149,7 +149,9 @@ class _Input:
         return read_structures(self.paths[0]) if self.paths else iter(self._given)
 
     def error(self, index: int, cause: str) -> LimpetError:
-        return frame_error(self.paths[0], index, cause) if self.paths else StructureError(cause, index)
+        return (
+            frame_error(self.paths[0], index, cause) if self.paths else StructureError(cause, index)
+        )
 
 
 class _Plan:
@@ -246,9 +248,7 @@ def _write(plan: _Plan, store: Store, output: Path, summary: Summary) -> None:
                 summary.labelled += 1
                 unrelaxed += outcome.relaxed is False
                 programs.update([outcome.program] if outcome.program else [])
-                yield from frames.labelled(
-                    atoms, index, job, outcome, plan.method.protocol, monomers
-                )
+                yield from frames.labelled(atoms, index, job, outcome, plan.method, monomers)
 
     stream = labelled()
     if (first := next(stream, None)) is not None:
@@ -263,4 +263,6 @@ def _write(plan: _Plan, store: Store, output: Path, summary: Summary) -> None:
             "is an endpoint"
         )
     if len(programs) > 1:
-        summary.notes.append(f"the labels come from several versions: {', '.join(sorted(programs))}")
+        summary.notes.append(
+            f"the labels come from several versions: {', '.join(sorted(programs))}"
+        )

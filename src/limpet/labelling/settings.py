@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -106,6 +106,13 @@ class PeriodicSettings(DftSettings):
     k_density: Positive = 8.0  # Å: along b (with its 2π) there are ceil(k_density |b|) points
     vacuum: Positive = 25.0  # Å between the images along an open axis
     command: str | None = None
+    extra: dict[Word, Any] = {}
+
+    def refuse_extra(self, keys: Collection[str]) -> None:
+        """For those that come from the structure or from a setting of their own."""
+        for key in self.extra:
+            if key.lower() in keys:
+                raise LimpetError(f"settings: extra cannot set {key}")
 
 
 class GpawSettings(PeriodicSettings):

@@ -49,7 +49,9 @@ def _step(atoms, stress, moments):
         step["stress"] = _optional(atoms.get_stress, apply_constraint=False)
     step["forces"] = atoms.get_forces(apply_constraint=False)
     energy = _optional(atoms.get_potential_energy, force_consistent=True, apply_constraint=False)
-    step["energy"] = atoms.get_potential_energy(apply_constraint=False) if energy is None else energy
+    step["energy"] = (
+        atoms.get_potential_energy(apply_constraint=False) if energy is None else energy
+    )
     if moments:
         step["magmoms"] = _optional(atoms.get_magnetic_moments)
         step["magmom"] = _optional(atoms.get_magnetic_moment)

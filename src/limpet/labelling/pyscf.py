@@ -1,0 +1,114 @@
+"""PySCF, for molecules and clusters: restricted Kohn-Sham with smeared occupations."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from ase import Atoms
+from ase.calculators.calculator import BaseCalculator, SCFError
+from ase.units import Bohr, Hartree
+
+from limpet.errors import LimpetError, StructureError, require
+from limpet.labelling.jobs import Job, Outcome
+from limpet.labelling.processes import cores
+from limpet.labelling.served import Served
+from limpet.labelling.settings import Protocol, PyscfSettings
+from limpet.labelling.standalone import calculate
+
+
+class Pyscf(Served):
+    settings: PyscfSettings
+
+    def __init__(self, values: Mapping[str, Any] | None) -> None:
+        super().__init__()
+        self.settings, self.workers = PyscfSettings.of(values), cores()
+        self.protocol = Protocol("pyscf", self.settings.xc, self.settings.details())
+        try:
+            require("pyscf.dft", "pyscf").libxc.parse_xc(self.settings.xc)
+        except (KeyError, ValueError, NotImplementedError):
+            raise LimpetError(f"settings: PySCF has no functional {self.settings.xc!r}") from None
+
+    def check(self, atoms: Atoms) -> None:
+        if atoms.pbc.any():
+            raise StructureError("it is periodic, and pyscf takes only molecules; try gpaw")
+        if atoms.info.get("charge", 0) % 1:
+            raise StructureError("its charge is not a whole number")
+        for symbol in sorted(set(atoms.symbols)):
+            _has_core_potential(self.settings.basis, symbol)
+
+    def compute(self, job: Job) -> Outcome:
+        import pyscf
+
+        outcome = calculate(job.atoms, PyscfCalculator(self.settings), False, False, job.relax)
+        return Outcome(**outcome, program=f"PySCF {pyscf.__version__}")
+
+
+@cache
+def _has_core_potential(basis: str, symbol: str) -> bool:
+    """PySCF does not add one unasked, and would run all the electrons in a valence basis."""
+    from pyscf.gto.basis import load, load_ecp
+
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            load(basis, symbol)
+        except (RuntimeError, KeyError, OSError):
+            raise StructureError(f"PySCF has no basis {basis} for {symbol}") from None
+        try:
+            return bool(load_ecp(basis, symbol))
+        except (RuntimeError, OSError, TypeError):
+            return False
+
+
+class PyscfCalculator(BaseCalculator):
+    implemented_properties = ("energy", "free_energy", "forces")  # type: ignore[assignment]
+
+    def __init__(self, settings: PyscfSettings) -> None:
+        super().__init__()
+        self._settings = settings
+        self._density: Any = None  # of a relaxation's last step
+        self._cycles = 0
+
+    def get_number_of_iterations(self) -> int:
+        return self._cycles
+
+    def calculate(
+        self, atoms: Atoms, properties: Sequence[str], system_changes: Sequence[str]
+    ) -> None:
+        solver = self._solver(atoms)
+        self._converge(solver)
+        gradients = solver.nuc_grad_method()
+        gradients.grid_response = True  # else meta-GGA forces are not the energy's gradient
+        energy = solver.e_free * Hartree
+        forces = -gradients.kernel() * Hartree / Bohr
+        self.results = {"energy": energy, "free_energy": energy, "forces": forces}
+
+    def _solver(self, atoms: Atoms) -> Any:
+        from pyscf import dft, gto
+
+        settings = self._settings
+        basis = settings.basis
+        molecule = gto.M(
+            atom=list(zip(atoms.symbols, atoms.positions / Bohr, strict=True)),
+            unit="Bohr",
+            basis=basis,
+            ecp={x: basis for x in set(atoms.symbols) if _has_core_potential(basis, x)},
+            charge=atoms.info.get("charge", 0),
+            spin=None,  # the parity of the electrons
+            verbose=0,
+        )
+        solver = dft.rks.RKS(molecule, xc=settings.xc)  # dft.RKS would turn open-shell
+        solver.grids.level, solver.chkfile = settings.grid, None
+        if settings.density_fit:
+            solver = solver.density_fit()
+        solver = solver.smearing(settings.smearing / Hartree, "gauss")
+        solver.conv_tol = settings.tolerance / Hartree
+        return solver
+
+    def _converge(self, solver: Any) -> None:
+        solver.max_cycle = self._settings.max_scf
+        solver.kernel(self._density)
+        self._cycles = solver.cycles
+        if not solver.converged:
+            raise SCFError
+        self._density = solver.make_rdm1()

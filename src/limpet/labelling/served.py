@@ -1,0 +1,77 @@
+"""Methods that run in this Python: in processes that stay for many jobs, to import only once."""
+
+import os
+import pickle
+import sys
+from collections import deque
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from limpet.errors import LimpetError
+from limpet.labelling import standalone
+from limpet.labelling.jobs import Job, Limits, Method, Outcome
+from limpet.labelling.processes import ERRORS, OUTPUT, Process, crash
+
+
+class Served(Method):
+    def __init__(self) -> None:
+        self._idle: deque[Process] = deque()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": deque()}
+
+    def run(self, job: Job, folder: Path, limits: Limits) -> Outcome:
+        result = folder / standalone.RESULT
+        result.unlink(missing_ok=True)
+        message = pickle.dumps((job, folder))
+        try:
+            process = self._idle.pop()
+        except IndexError:
+            message = self._pickled() + message
+            command = [sys.executable, "-P", "-m", __name__]
+            process = Process(command, folder, limits.threads, server=True)
+        try:
+            process.send(message)
+            failure = process.wait(folder, limits, result.exists)
+        finally:
+            if result.exists():
+                self._idle.append(process)
+            else:
+                process.close()
+        return self.collect(job, folder) or failure or crash("it left no result", folder)
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().close()
+
+    def _pickled(self) -> bytes:
+        # Dask's cloudpickle also takes classes that are defined in a script.
+        pickler = import_module("cloudpickle") if find_spec("cloudpickle") else pickle
+        try:
+            return pickler.dumps(self)
+        except Exception as error:
+            raise LimpetError(
+                f"the calculator cannot be sent to a worker ({error}); name it as module:callable"
+            ) from None
+
+
+def serve() -> None:
+    """The method and then its jobs come down a pipe, from the process that started this one."""
+    method = pickle.load(sys.stdin.buffer)
+    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+        job, folder = pickle.load(sys.stdin.buffer)
+        for stream, name in ((sys.stdout, OUTPUT), (sys.stderr, ERRORS)):
+            stream.flush()
+            with (folder / name).open("w") as file:
+                os.dup2(file.fileno(), stream.fileno())
+        outcome = method.compute(job)
+        sys.stdout.flush()
+        standalone.write_result(folder, vars(outcome))
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,162 @@
+"""VASP, with inputs from pymatgen: MAD-1.5's kind of single point, or MAG188's relaxation."""
+
+import re
+import threading
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+
+from limpet.errors import LimpetError, StructureError, require
+from limpet.io.atomic import atomic_path
+from limpet.io.compression import open_text
+from limpet.io.moments import for_spin
+from limpet.io.structures import read_structures
+from limpet.labelling.jobs import Job
+from limpet.labelling.licensed import Licensed, find
+from limpet.labelling.periodic import boxed, k_mesh
+from limpet.labelling.settings import Protocol, VaspSettings, digest
+
+_FUNCTIONALS = {"r2scan": {"METAGGA": "R2SCAN"}, "pbe": {"GGA": "PE"}, "pbesol": {"GGA": "PS"}}
+_RESERVED = {"ispin", "magmom", "nelect", "nelm", "nsw", "gga", "metagga"}
+_PARALLEL = {"kpar", "ncore", "npar", "nsim"}  # they suit the machine, and change no result
+_OPEN_IN_MAG188 = {"protocol", "command", "extra", "vacuum", "max_scf", "max_steps"}
+_WARNINGS = threading.Lock()  # their filters are shared by all threads
+
+
+class Vasp(Licensed):
+    settings: VaspSettings
+    stdout, output, last_input = "vasp.out", "OUTCAR", "INCAR"
+
+    def __init__(self, values: Mapping[str, Any] | None) -> None:
+        self.settings = settings = VaspSettings.of(values)
+        settings.refuse_extra(_RESERVED)
+        sets = require("pymatgen.io.vasp.sets", "pymatgen")
+        self.always_relaxes = settings.protocol == "mag188"
+        details = settings.details()
+        details["extra"] = {k: v for k, v in settings.extra.items() if k.lower() not in _PARALLEL}
+        if self.always_relaxes:
+            if fixed := settings.model_fields_set - _OPEN_IN_MAG188:
+                raise LimpetError(f"settings: the protocol mag188 decides {min(fixed)} itself")
+            self._config, self.spin, theory = sets.MPRelaxSet.CONFIG, "predicted", "PBE+U"
+            details = {key: details[key] for key in details if key in _OPEN_IN_MAG188}
+            details["MPRelaxSet"] = digest(self._config)
+        elif settings.xc.lower() in _FUNCTIONALS:
+            potentials = sets.MPScanRelaxSet.CONFIG["POTCAR"]
+            self._config = {"POTCAR": potentials, "POTCAR_FUNCTIONAL": "PBE_54"}
+            self.spin, theory = "predicted" if settings.spin else None, settings.xc
+            details["PBE_54"] = digest(potentials)
+        else:
+            raise LimpetError(f"settings: xc must be r2SCAN, PBE or PBEsol, not {settings.xc!r}")
+        self.protocol = Protocol("mag188" if self.always_relaxes else "vasp", theory, details)
+
+    def check_program(self) -> None:
+        super().check_program()
+        if self.settings.command and not _has_potentials():
+            raise LimpetError(
+                "VASP needs POTCAR files: set PMG_VASP_PSP_DIR to pymatgen's folder of them, or "
+                "give no command, and the folders will name them in POTCAR.spec"
+            )
+
+    def check(self, atoms: Atoms) -> None:
+        if atoms.info.get("charge"):
+            raise StructureError("it is charged, and vasp takes only neutral structures")
+        if missing := set(atoms.symbols) - self._config["POTCAR"].keys():
+            raise StructureError(f"pymatgen names no POTCAR for {', '.join(sorted(missing))}")
+
+    def moments(self, atoms: Atoms) -> np.ndarray | None:
+        if self.always_relaxes and not for_spin(atoms, self.spin).has("initial_magmoms"):
+            guesses = self._config["INCAR"]["MAGMOM"]  # as MPRelaxSet does
+            return np.array([guesses.get(symbol, 0.6) for symbol in atoms.symbols], float)
+        return super().moments(atoms)
+
+    def write(self, job: Job, folder: Path) -> None:
+        from pymatgen.io.ase import AseAtomsAdaptor
+        from pymatgen.io.vasp.inputs import Kpoints
+        from pymatgen.io.vasp.sets import VaspInputSet
+
+        atoms = boxed(job.atoms, self.settings.vacuum)[_order(job.atoms)]
+        structure = AseAtomsAdaptor.get_structure(atoms)
+        config = self._config | {"INCAR": self._tags(job)}
+        if not self.always_relaxes:
+            mesh = k_mesh(job.atoms, self.settings.k_density)
+            config["KPOINTS"] = Kpoints.gamma_automatic(tuple(mesh))  # type: ignore[arg-type]
+        extra = {key.upper(): value for key, value in self.settings.extra.items()}
+        with _WARNINGS, warnings.catch_warnings(action="ignore"):  # advice on its own settings
+            inputs = VaspInputSet(
+                structure, config, user_incar_settings=extra, sort_structure=False
+            )
+            inputs.poscar.write_file(folder / "POSCAR")
+            inputs.kpoints.write_file(folder / "KPOINTS")  # type: ignore[union-attr]
+            if _has_potentials():
+                try:
+                    inputs.potcar.write_file(str(folder / "POTCAR"))
+                except (OSError, ValueError) as error:
+                    raise LimpetError(f"cannot make a POTCAR: {error}") from None
+            else:
+                (folder / "POTCAR.spec").write_text("\n".join(inputs.potcar_symbols) + "\n")
+            for name in ("WAVECAR", "CHGCAR"):  # VASP would start from those of a failed run
+                (folder / name).unlink(missing_ok=True)
+            with atomic_path(folder / self.last_input) as temporary:
+                inputs.incar.write_file(temporary)
+
+    def _tags(self, job: Job) -> dict[str, Any]:
+        settings, relax = self.settings, job.relax
+        if self.always_relaxes:
+            limits = {"max_scf": "NELM", "max_steps": "NSW"}
+            given = limits.keys() & settings.model_fields_set
+            tags = self._config["INCAR"] | {limits[key]: getattr(settings, key) for key in given}
+        else:
+            tags = _FUNCTIONALS[settings.xc.lower()] | {
+                **{"ENCUT": settings.cutoff, "PREC": "Accurate", "LASPH": True, "LREAL": False},
+                **{"ISMEAR": 0, "SIGMA": settings.smearing, "ISPIN": 1, "ISIF": 2, "NSW": 0},
+                **{"ALGO": "Normal", "EDIFF": 1e-6, "NELM": settings.max_scf},
+                **{"LWAVE": False, "LCHARG": False},
+            }
+            if settings.spin:  # pymatgen fills in the sites' moments
+                tags |= {"ISPIN": 2, "LORBIT": 11, "MAGMOM": {}}
+            if relax:
+                tags |= {"IBRION": 2, "NSW": relax["steps"], "EDIFFG": -relax["fmax"]}
+        return tags | {"ISIF": 3 if relax and relax["cell"] else 2}
+
+    def read(self, job: Job, folder: Path) -> tuple[list[Atoms], dict[str, Any]]:
+        outcar, xml = find(folder, self.output), find(folder, "vasprun.xml")
+        assert outcar is not None
+        # OUTCAR alone has the site moments of every step, but vasprun.xml has more digits.
+        logged = list(read_structures(outcar))
+        frames = list(read_structures(xml)) if xml else logged
+        if len(frames) != len(logged) or len(frames[0]) != len(job.atoms):
+            raise LimpetError("OUTCAR and vasprun.xml are not both this structure's")
+        with open_text(outcar) as file:
+            text = file.read()
+        cycles = dict(re.findall(r"- Iteration +(\d+)\( *(\d+)\)", text)).values()
+        back, ordered = np.argsort(_order(job.atoms)), []
+        for frame, log, scf_steps in zip(frames, logged, cycles, strict=False):
+            moments = {key: log.calc.results.get(key) for key in ("magmoms", "magmom")}
+            if self.spin and moments["magmoms"] is None:
+                raise LimpetError("OUTCAR has no site moments")
+            results = frame.calc.results | (moments if self.spin else dict.fromkeys(moments))
+            for key in ("forces", "magmoms"):
+                results[key] = None if results.get(key) is None else results[key][back]
+            atoms = Atoms(frame.numbers[back], frame.positions[back], cell=frame.cell, pbc=True)
+            atoms.info["n_scf_steps"] = int(scf_steps)
+            atoms.calc = SinglePointCalculator(atoms, **results)
+            ordered.append(atoms)
+        program = "VASP " + text.split(maxsplit=1)[0].removeprefix("vasp.")
+        return ordered, {"relaxed": "reached required accuracy" in text, "program": program}
+
+
+def _order(atoms: Atoms) -> np.ndarray:
+    """VASP wants each element's atoms together."""
+    _, first, kinds = np.unique(atoms.numbers, return_index=True, return_inverse=True)
+    return np.argsort(first[kinds], kind="stable")
+
+
+def _has_potentials() -> bool:
+    from pymatgen.core import SETTINGS
+
+    return bool(SETTINGS.get("PMG_VASP_PSP_DIR"))
