@@ -10,7 +10,7 @@ from limpet.checkpoints import hub
 
 def test_it_is_small_and_whole():
     potential = limpet.load("starter")
-    assert hub.STARTER_FILE.stat().st_size <= 5e6
+    assert hub.locate("starter")[0].stat().st_size <= 5e6
     assert (potential.model.name, potential.head.theory) == ("starter", "PBE")
     assert potential.model.zbl_radii is not None
     assert "forces_uncertainty" in potential.extras

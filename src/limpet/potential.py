@@ -17,18 +17,22 @@ from limpet.evaluators.batch import Batch
 from limpet.evaluators.extras import with_extras
 from limpet.evaluators.fused import FusedEvaluator
 from limpet.evaluators.indices import Indexer
+from limpet.evaluators.moments import SpinModes, shaped_like_initial
 from limpet.evaluators.plain import PlainEvaluator
 from limpet.evaluators.repulsion import repulsion
+from limpet.evaluators.spins import SpinEvaluator
 from limpet.graph.geometry import Floats, Geometry, Integers
-from limpet.graph.pairs import PairFinder
+from limpet.graph.pairs import PairFinder, centers_of, vectors_of
 from limpet.network.folding import Weights
 from limpet.network.llpr import LLPR
 from limpet.network.model import Model
 from limpet.network.pet import PET
-from limpet.prediction import ENSEMBLE_EXTRAS, EXTRAS, Prediction
+from limpet.network.spin import MODES
+from limpet.prediction import ENSEMBLE_EXTRAS, EXTRAS, Couplings, Prediction
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 BATCH_ATOMS = 1_000  # structures are evaluated together up to this size
+_MOMENT_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-8}  # eV/μB
 
 ModelSource = str | os.PathLike[str] | Model
 _Result = TypeVar("_Result")
@@ -46,7 +50,8 @@ def load(
     """Prepare a model for prediction, from a published name such as "pet-mad-s" or a file.
 
     `head` chooses among the model's levels of theory. With `direct`, forces and stress come from
-    the non-conservative heads: faster, but not the energy's gradient.
+    the non-conservative heads: faster, but not the energy's gradient. `spin` tells a spin model
+    what to make of the initial moments: "given", "predicted" (the default) or "relaxed".
     """
     place, precision = choose_device(device), _dtype(dtype)
     model = model if isinstance(model, Model) else load_model(model)
@@ -58,6 +63,18 @@ def _dtype(dtype: str | torch.dtype) -> torch.dtype:
     if name not in DTYPES:
         raise LimpetError(f"dtype must be float32 or float64, not {dtype!r}")
     return DTYPES[name]
+
+
+def _spin_mode(model: Model, spin: str | None, direct: bool) -> str | None:
+    if spin is not None and spin not in MODES:
+        raise LimpetError(f"spin must be one of {', '.join(MODES)}, not {spin!r}")
+    if model.spin is None:
+        if spin is not None:
+            raise ModelError(f"{model.name} has no spins; `limpet train --spin` adds them")
+        return None
+    if direct:
+        raise ModelError(f"{model.name} has spins, and direct forces would miss their ordering")
+    return "predicted" if spin is None else str(spin)
 
 
 def choose_device(device: str | torch.device | None) -> torch.device:
@@ -83,9 +100,7 @@ class Potential:
         direct: bool,
         spin: str | None = None,
     ) -> None:
-        if spin is not None:
-            raise ModelError(f"{model.name} has no spins; `limpet train --spin` adds them")
-        self.spin: str | None = None
+        self.spin = _spin_mode(model, spin, direct)
         self._names_head = head is not None or len(model.heads) > 1
         self.model, self.device, self.dtype, self.direct = model, device, dtype, direct
         self.head_name = model.head_name(head)
@@ -97,7 +112,7 @@ class Potential:
             for quantity, target in sorted(
                 self.head.targets.items(), key=lambda t: t[0] != "energy"
             )
-            if direct or quantity == "energy"
+            if direct or quantity in ("energy", "spin")
         }
         names = [target.name for target in self._targets.values()]
         # Plain tensors in full precision, whatever mode the caller has put PyTorch in.
@@ -118,9 +133,14 @@ class Potential:
             if linear.bias is not None
         }
         energy = self._targets["energy"]
-        self._seeds = None
-        if not direct:
-            self._seeds = energy.scale.numpy()[:, None] * self._last_layers[energy.name][0]
+        # (elements, features): the gradient of an atom's energy by its features
+        seeds = energy.scale.numpy()[:, None] * self._last_layers[energy.name][0]
+        self._seeds = seeds.astype(np.float32 if dtype == torch.float32 else np.float64)
+        self._spins = None
+        if self.spin is not None:
+            target = self._targets["spin"]
+            spins = SpinEvaluator(model, target, network.last_layers[target.name], self._evaluator)
+            self._spins = SpinModes(model, self.spin, spins, _MOMENT_TOLERANCES[dtype])
         self._llpr = None if self.head.uncertainty is None else LLPR(self.head.uncertainty)
         self._indexer = Indexer(model, self.head_name)
         self._find_pairs = PairFinder(model.reach)
@@ -180,6 +200,27 @@ class Potential:
         """Each structure's energy, size and summed last-layer features, with no backward pass."""
         return self._stream(structures, self._featurize)
 
+    def couplings(self, atoms: Atoms) -> Couplings:
+        """A spin model's exchange couplings, at the moments that `predict` would give."""
+        if self._spins is None:
+            raise ModelError(f"{self.model.name} has no spins; `limpet train --spin` adds them")
+        with self._lock:
+            batch = self._evaluate([atoms], derivatives=False)
+        assert batch.spins is not None
+        pairs, (moments, result) = batch.pairs, batch.spins
+        chosen, values = self._spins.evaluator.bonds(
+            pairs, batch.indices["element"], result.exchange
+        )
+        centers = centers_of(pairs, chosen)
+        return Couplings(
+            energy=float(batch.total_energies()[0]),
+            moments=shaped_like_initial(moments, atoms),
+            centers=centers,
+            neighbors=pairs.neighbors[chosen].astype(np.intp),
+            vectors=vectors_of(pairs, chosen, centers),
+            couplings=values,
+        )
+
     def _stream(
         self,
         structures: Atoms | Iterable[Atoms],
@@ -202,20 +243,26 @@ class Potential:
         values = np.einsum("af,of->ao", evaluation.features[target.name], weight) + bias
         return values * target.scale.numpy()[rows, None]
 
-    def _evaluate(self, structures: Sequence[Atoms], seeds: Floats | None) -> Batch:
+    def _evaluate(self, structures: Sequence[Atoms], derivatives: bool) -> Batch:
         geometry = Geometry.of(structures)
         indices = self._indexer(structures)
         pairs, rows = self._find_pairs(geometry), indices["element"]
-        evaluation = self._evaluator.evaluate(pairs, indices, seeds)
+        seeds, spins = {self._targets["energy"].name: self._seeds[rows]}, None
+        if self._spins is None:
+            evaluation = self._evaluator.evaluate(pairs, indices, seeds if derivatives else None)
+        else:
+            spins = self._spins(structures, geometry, pairs, indices, seeds, derivatives)
+            evaluation = spins.result.evaluation
 
         energies = self._output("energy", evaluation, rows)[:, 0] + self.head.offsets.numpy()[rows]
-        forces, virials = evaluation.forces, evaluation.virials
+        if spins is not None:
+            energies += spins.result.energies
         if self.model.zbl_radii is not None:
             numbers = np.array(self.model.elements)[rows]
             core = repulsion(pairs, numbers, self.model.zbl_radii.numpy()[rows])
             energies += core[0]
-            if forces is not None and virials is not None:
-                forces, virials = forces + core[1], virials + core[2]
+            evaluation = evaluation.plus(*core[1:])
+        forces, virials = evaluation.forces, evaluation.virials
         if self.direct:
             forces = self._output("direct_forces", evaluation, rows)
             means = (
@@ -231,15 +278,15 @@ class Potential:
             raise StructureError(f"the model's result for atom {atom} is not finite", index)
         # The last column only carries a bias.
         features = evaluation.features[self._targets["energy"].name][:, :-1]
-        return Batch(geometry, pairs, indices, features, energies, forces, virials)
+        return Batch(geometry, pairs, indices, features, energies, forces, virials, spins)
 
     def _featurize(self, structures: Sequence[Atoms]) -> list[tuple[float, int, Floats]]:
-        batch = self._evaluate(structures, None)
+        batch = self._evaluate(structures, derivatives=False)
         totals, sizes = batch.total_energies().tolist(), map(len, structures)
         return list(zip(totals, sizes, batch.total_features(), strict=True))
 
     def _predict(self, structures: Sequence[Atoms], extras: Collection[str]) -> list[Prediction]:
-        batch = self._evaluate(structures, self._seeds)
+        batch = self._evaluate(structures, derivatives=not self.direct)
         assert batch.forces is not None
         totals = batch.total_energies()
         stresses = None if batch.virials is None else batch.geometry.stresses(batch.virials)
@@ -247,6 +294,13 @@ class Potential:
         if self._llpr is not None:
             features = batch.total_features()
             sigmas, deviations = self._llpr.sigma(features), self._llpr.deviations(features)
+
+        def of_moments(atoms: slice, structure: Atoms) -> dict[str, Floats]:
+            if batch.spins is None or (gradient := batch.spins.result.moments_g) is None:
+                return {}
+            values = {"magmoms": batch.spins.moments, "magmoms_gradient": gradient}
+            return {name: shaped_like_initial(x[atoms], structure) for name, x in values.items()}
+
         predictions = [
             Prediction(
                 energy=float(totals[n]),
@@ -256,11 +310,13 @@ class Potential:
                 stress=None if stresses is None else stresses[n],
                 energy_uncertainty=None if sigmas is None else float(sigmas[n]),
                 energy_ensemble=None if deviations is None else totals[n] + deviations[n],
+                **of_moments(atoms, structures[n]),
             )
             for n, atoms in enumerate(batch.geometry.slices)
         ]
         if extras and self._llpr is not None:
-            return with_extras(predictions, extras, batch, self._llpr, self._evaluator)
+            target = self._targets["energy"].name
+            return with_extras(predictions, extras, batch, self._llpr, self._evaluator, target)
         return predictions
 
 

@@ -32,3 +32,18 @@ class Prediction:
     forces_ensemble: Floats | None = None  # (atoms, 3, members); its mean is `forces`
     stress_uncertainty: Floats | None = None  # (6,)
     stress_ensemble: Floats | None = None  # (6, members)
+
+
+@dataclass(frozen=True)
+class Couplings:
+    """A spin model's Heisenberg Hamiltonian for one structure, exact at these sizes of moments.
+
+    E = constant + sum of couplings * (moments[centers] . moments[neighbors]), each bond once.
+    """
+
+    energy: float  # eV, at `moments`
+    moments: Floats  # (atoms,) or (atoms, 3), μB
+    centers: NDArray[np.intp]  # (bonds,)
+    neighbors: NDArray[np.intp]  # (bonds,); an atom is also bonded to its own images
+    vectors: Floats  # (bonds, 3), Å, from centre to neighbour
+    couplings: Floats  # (bonds,), eV/μB²; positive favours opposite moments

@@ -23,8 +23,8 @@ def load_model(name_or_path: str | os.PathLike[str]) -> Model:
 
     model = read_model(path)
     name = path.name if release is None else release.label
-    if hub.is_starter(name_or_path):
-        name = hub.STARTER
+    if hub.is_built_in(name_or_path):
+        name = path.stem
     model.provenance.setdefault("source", model.provenance.get("name", name))
     model.provenance["name"] = name
     if release is not None:

@@ -8,18 +8,19 @@ from limpet.errors import ModelError
 
 REPOSITORY = "lab-cosmo/upet"
 PROBE_SECONDS = 5
-STARTER = "starter"  # the small model inside the package
-STARTER_FILE = Path(__file__).with_name("starter.safetensors")
+STARTER = "starter"
+# The small models inside the package.
+BUILT_IN = {STARTER: "PBE", "starter-spin": "PBE+U, for NiO and MnO"}
 
 
-def is_starter(name_or_path: str | os.PathLike[str]) -> bool:
-    return isinstance(name_or_path, str) and name_or_path.lower() == STARTER
+def is_built_in(name_or_path: str | os.PathLike[str]) -> bool:
+    return isinstance(name_or_path, str) and name_or_path.lower() in BUILT_IN
 
 
 def locate(name_or_path: str | os.PathLike[str]) -> tuple[Path, Release | None]:
     """A model's file, downloaded if need be, and its release if it was given by name."""
-    if is_starter(name_or_path):
-        return STARTER_FILE, None
+    if is_built_in(name_or_path):
+        return Path(__file__).with_name(f"{str(name_or_path).lower()}.safetensors"), None
     text = os.fspath(name_or_path)
     path = _expand(text)
     try:

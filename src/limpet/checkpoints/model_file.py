@@ -14,7 +14,7 @@ from limpet.checkpoints.validation import check_model, describe
 from limpet.errors import ModelError
 from limpet.io.atomic import atomic_path
 from limpet.network.hypers import Hypers
-from limpet.network.model import EnergyKind, Head, Model, Target, Uncertainty
+from limpet.network.model import EnergyKind, Head, Model, Spin, Target, Uncertainty
 
 FORMAT_VERSION = 1
 METADATA_KEY = "limpet"
@@ -50,6 +50,7 @@ class _Record(BaseModel):
     heads: dict[str, _HeadRecord]
     default_head: str
     zbl: bool
+    exchange_cutoff: float | None = None  # of a spin model
     provenance: dict[str, JsonValue]
 
 
@@ -105,6 +106,9 @@ def read_model_file(path: Path) -> Model:
                 ensemble=tensors.pop(f"heads.{name}.ensemble", None),
             )
     zbl_radii = take("zbl_radii") if record.zbl else None
+    spin = None
+    if record.exchange_cutoff is not None:
+        spin = Spin(record.exchange_cutoff, take("typical_moments"), take("largest_moments"))
     if unknown := [key for key in tensors if not key.startswith("weights.")]:
         raise ModelError(f"it has the unknown tensor {unknown[0]!r}")
     return Model(
@@ -116,6 +120,7 @@ def read_model_file(path: Path) -> Model:
         default_head=record.default_head,
         zbl_radii=zbl_radii,
         provenance=record.provenance,
+        spin=spin,
     )
 
 
@@ -160,6 +165,7 @@ def _describe_model(model: Model) -> str:
         "heads": heads,
         "default_head": model.default_head,
         "zbl": model.zbl_radii is not None,
+        "exchange_cutoff": model.spin and float(model.spin.cutoff),
         "provenance": model.provenance,
     }
     try:
@@ -183,4 +189,6 @@ def _tensors_of(model: Model) -> dict[str, Tensor]:
                 tensors[f"heads.{name}.ensemble"] = head.uncertainty.ensemble
     if model.zbl_radii is not None:
         tensors["zbl_radii"] = model.zbl_radii
+    if model.spin is not None:
+        tensors |= {"typical_moments": model.spin.typical, "largest_moments": model.spin.largest}
     return tensors

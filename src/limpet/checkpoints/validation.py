@@ -9,7 +9,7 @@ from torch import Tensor
 
 from limpet.errors import ModelError
 from limpet.network.model import OUTPUT_SIZES, Head, Model
-from limpet.network.weights import Shape, weight_shapes
+from limpet.network.weights import Shape
 
 MAX_PARAMETERS = 2_000_000_000
 MAX_HEADS = 64
@@ -74,8 +74,15 @@ def check_model(model: Model) -> None:
         _check_float64("ZBL radii", model.zbl_radii, rows)
         if not ((model.zbl_radii > 0) & (model.zbl_radii <= 10)).all():
             raise ModelError("its ZBL radii are not between 0 and 10 Å")
+    if any(("spin" in head.targets) != bool(model.spin) for head in model.heads.values()):
+        raise ModelError("each of its heads must have a spin readout if it has spins, and only so")
+    if model.spin is not None:
+        _check_float64("typical moments", model.spin.typical, rows)
+        _check_float64("largest moments", model.spin.largest, rows)
+        if not 1 <= model.spin.cutoff <= 30:
+            raise ModelError("its exchange cutoff is not between 1 and 30 Å")
 
-    shapes = weight_shapes(model.hypers, len(model.elements), sizes)
+    shapes = model.weight_shapes
     check_parameter_count(shapes)
     for key, shape in shapes.items():
         if key not in model.weights:

@@ -34,6 +34,7 @@ def benchmark(
     virial_key: options.VirialKey = None,
     head: options.Head = None,
     direct: options.Direct = False,
+    spin: options.Spin = None,
     device: options.Device = None,
     dtype: options.Dtype = Precision.float32,
 ) -> None:
@@ -44,7 +45,7 @@ def benchmark(
     name = str(context.info_name)
     file = mad.find_data(name, path)
     check_paths(file, model, json, report)
-    source = load_source(model, calculator, predictions, head, direct, device, dtype)
+    source = load_source(model, calculator, predictions, head, direct, device, dtype, spin)
     with progress_bar("structures", lambda: count_structures(file)) as progress:
         result = mad.benchmark(
             name,

@@ -31,6 +31,7 @@ def evaluate(
     virial_key: options.VirialKey = None,
     head: options.Head = None,
     direct: options.Direct = False,
+    spin: options.Spin = None,
     device: options.Device = None,
     dtype: options.Dtype = Precision.float32,
 ) -> None:
@@ -42,7 +43,7 @@ def evaluate(
     from limpet.io.structures import count_structures
 
     check_paths(file, model, json, report)
-    source = load_source(model, calculator, predictions, head, direct, device, dtype)
+    source = load_source(model, calculator, predictions, head, direct, device, dtype, spin)
     with progress_bar("structures", lambda: count_structures(file)) as progress:
         scores = limpet.evaluate(
             file,
@@ -84,14 +85,17 @@ def load_source(
     direct: bool,
     device: str | None,
     dtype: Precision,
+    spin: options.SpinMode | None = None,
 ) -> Any:
     """A potential, an ASE calculator, or None for the predictions in the file."""
     if sum(choice is not None for choice in (model, calculator, predictions)) > 1:
         raise typer.BadParameter("give only one of --model, --calculator and --predictions")
     if model is not None:
-        return limpet.load(model, device=device, dtype=dtype.value, head=head, direct=direct)
-    if head or direct or device or dtype != Precision.float32:
-        raise typer.BadParameter("--head, --direct, --device and --dtype need --model")
+        return limpet.load(
+            model, device=device, dtype=dtype.value, head=head, direct=direct, spin=spin
+        )
+    if head or direct or spin or device or dtype != Precision.float32:
+        raise typer.BadParameter("--head, --direct, --spin, --device and --dtype need --model")
     if calculator is None:
         return None
 

@@ -25,7 +25,7 @@ ModelArgument = Annotated[
 @app.command("list")
 def list_models() -> None:
     """List the published models and which are on this machine. Needs no network."""
-    from limpet.checkpoints.hub import STARTER, find_cached
+    from limpet.checkpoints.hub import BUILT_IN, find_cached
     from limpet.checkpoints.published import PUBLISHED, Release, level_of
 
     rows = [("name", "version", "level of theory", "on this machine")]
@@ -37,7 +37,8 @@ def list_models() -> None:
             rows.append((release.label if index else name, version, theory, cached))
         if not entry.versions:
             rows.append((f"{name}@X.Y.Z", "not pinned", entry.level.theory, ""))
-    rows.append((STARTER, "built in", "PBE; for trying limpet out", "yes"))
+    for name, theory in BUILT_IN.items():
+        rows.append((name, "built in", f"{theory}; for trying limpet out", "yes"))
     _print_columns(rows)
 
 
@@ -95,7 +96,9 @@ def convert(
 def _describe(model: Model) -> Iterator[tuple[str, str]]:
     yield "name", model.name
     for key, value in model.provenance.items():
-        if key != "name" and (key, value) != ("source", model.name):
+        if key == "formulas" and isinstance(value, list):
+            yield "formulas trained on", f"{len(value):,}"
+        elif key != "name" and (key, value) != ("source", model.name):
             yield key.replace("_", " "), _format(value)
     yield "parameters", f"{sum(weight.numel() for weight in model.weights.values()):,}"
     yield "elements", _format_elements(model.trained_elements)
@@ -105,6 +108,13 @@ def _describe(model: Model) -> Iterator[tuple[str, str]]:
         default = " (default)" if name == model.default_head else ""
         yield "head", f"{name}{default}: {_format_head(head)}"
     yield "zbl", _format(model.zbl_radii is not None)
+    if model.spin is not None:
+        from ase.data import chemical_symbols
+
+        sizes = zip(model.elements, model.spin.typical.tolist(), strict=True)
+        typical = [f"{chemical_symbols[number]} {size:.2f}" for number, size in sizes if size]
+        yield "typical moments", ", ".join(typical) or "none"
+        yield "exchange_cutoff", _format(model.spin.cutoff)
     for key, value in model.hypers.model_dump().items():
         yield key, _format(value)
 

@@ -37,6 +37,9 @@ def train(
         Path | None, typer.Option(help="Labelled frames of the old domain, against forgetting.")
     ] = None,
     size: Annotated[Size | None, typer.Option(help="By default, by the amount of data.")] = None,
+    spin: Annotated[
+        bool, typer.Option("--spin", help="Learn how the energy depends on the site moments.")
+    ] = False,
     minutes: Annotated[float | None, typer.Option(help="How long to train; 10 by default.")] = None,
     epochs: Annotated[int | None, typer.Option(help="How long to train, reproducibly.")] = None,
     validation: Annotated[
@@ -49,6 +52,9 @@ def train(
     forces_key: options.ForcesKey = None,
     stress_key: options.StressKey = None,
     virial_key: options.VirialKey = None,
+    magmoms_key: Annotated[
+        str | None, typer.Option(metavar="KEY", help="The site moments, in μB.")
+    ] = None,
 ) -> None:
     """Train or fine-tune a model, and fit its uncertainty.
 
@@ -60,9 +66,10 @@ def train(
         return {name: value for name, value in values.items() if value is not None}
 
     settings = given(start=start, tune=tune, replay=replay, size=size, device=device)
-    settings |= given(minutes=minutes, epochs=epochs, seed=seed)
+    settings |= given(minutes=minutes, epochs=epochs, seed=seed, spin=spin or None)
     of_data = given(validation=validation, theory=theory, energy_key=energy_key)
     of_data |= given(forces_key=forces_key, stress_key=stress_key, virial_key=virial_key)
+    of_data |= given(magmoms_key=magmoms_key)
     if run.is_config_file(file) and of_data:
         raise LimpetError(f"give {', '.join(of_data)} under `data` in {file}")
     if output is None and not run.is_config_file(file):

@@ -16,6 +16,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from limpet.errors import LimpetError, ModelError, StructureError
 from limpet.evaluation.metrics import Floats
+from limpet.io.moments import for_spin
 from limpet.io.predictions import CHUNK_ATOMS, PREFIX
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Source:
     theory: str | None = None
     energy_kind: str | None = None
     elements: frozenset[int] | None = None
+    spin: str | None = None  # the mode of a spin model
     details: tuple[str, ...] = ()
     chunk_atoms = CHUNK_ATOMS  # how many to predict at a time
 
@@ -65,6 +67,9 @@ class Source:
             self.details += (f"head {potential.head_name}",)
         if potential.direct:
             self.details += ("direct forces",)
+        if potential.spin:
+            self.spin = potential.spin
+            self.details += (f"{self.spin} moments",)
 
 
 class PotentialSource(Source):
@@ -73,9 +78,15 @@ class PotentialSource(Source):
         self._describe(potential)
 
     def predict(self, structures: Sequence[Atoms]) -> list[Predicted]:
+        prepared = []
+        for index, atoms in enumerate(structures):
+            try:
+                prepared.append(for_spin(atoms, self.spin))
+            except StructureError as error:
+                raise StructureError(error.cause, index) from None
         return [
             Predicted(p.energy, p.forces, p.stress, p.energy_uncertainty)
-            for p in self._potential.predict(structures)
+            for p in self._potential.predict(prepared)
         ]
 
 
@@ -89,7 +100,7 @@ class CalculatorSource(Source):
             self._describe(calculator.potential)
 
     def _predict_one(self, atoms: Atoms) -> Predicted:
-        atoms = atoms.copy()
+        atoms = for_spin(atoms, self.spin).copy()
         atoms.set_constraint()  # labels are raw forces
         try:
             if hasattr(self._calculator, "reset"):
@@ -139,6 +150,9 @@ class StoredSource(Source):
         if self._model is None:
             self._model = self.name = str(model)
             self.theory, self.details = atoms.info.get(f"{PREFIX}theory"), ("stored predictions",)
+            if spin := atoms.info.get(f"{PREFIX}spin"):
+                self.spin = str(spin)
+                self.details += (f"{spin} moments",)
         else:
             self.name, self.theory = "several models", None
 

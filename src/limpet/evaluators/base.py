@@ -1,7 +1,7 @@
 """What the evaluators take and give."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -16,21 +16,34 @@ from limpet.network.hypers import Hypers
 # An atom costs about as much as this many edges.
 _EDGES_PER_ATOM = 5
 
+Seeds = Mapping[str, NDArray[np.floating]]  # by target, (atoms, features); zero if left out
+
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Per atom. Derivatives are of the sum of `seeds` times the first target's features."""
+    """Per atom. Derivatives are of the sum of the seeds times the features."""
 
     features: dict[str, NDArray[np.floating]]  # by target, (atoms, features)
     forces: Floats | None = None  # (atoms, 3)
     virials: Floats | None = None  # (atoms, 3, 3), the derivative by strain
+    magnitudes_g: Floats | None = None  # (atoms, magnitudes)
+
+    def plus(self, forces: Floats, virials: Floats) -> "Evaluation":
+        """With those of a further term of the energy, if derivatives were asked for."""
+        if self.forces is None or self.virials is None:
+            return self
+        return replace(self, forces=self.forces + forces, virials=self.virials + virials)
 
 
 class Evaluator(Protocol):
     def evaluate(
-        self, pairs: Pairs, indices: Mapping[Index, Integers], seeds: Floats | None
+        self,
+        pairs: Pairs,
+        indices: Mapping[Index, Integers],
+        seeds: Seeds | None,
+        magnitudes: Floats | None = None,
     ) -> Evaluation:
-        """`indices` are per atom. `seeds` are (elements, features), or None for no derivatives."""
+        """All are per atom. Without `seeds`, no derivatives. `magnitudes` are a spin model's."""
 
 
 def cutoffs_of(hypers: Hypers) -> Cutoffs:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from limpet.evaluators.moments import SpinState
 from limpet.graph.geometry import Floats, Geometry, Integers
 from limpet.graph.pairs import Pairs
 from limpet.kernels.ops import Index
@@ -19,6 +20,7 @@ class Batch(NamedTuple):
     energies: Floats  # (atoms,)
     forces: Floats | None  # (atoms, 3)
     virials: Floats | None  # (atoms, 3, 3)
+    spins: SpinState | None
 
     def total_energies(self) -> Floats:
         return np.add.reduceat(self.energies, self.geometry.starts[:-1])

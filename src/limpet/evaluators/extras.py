@@ -9,6 +9,7 @@ from limpet.evaluators.base import Evaluator
 from limpet.evaluators.batch import Batch
 from limpet.graph.geometry import Floats
 from limpet.network.llpr import LLPR
+from limpet.network.spin import magnitudes
 from limpet.prediction import ENSEMBLE_EXTRAS, Prediction
 
 
@@ -18,6 +19,7 @@ def with_extras(
     batch: Batch,
     llpr: LLPR,
     evaluator: Evaluator,
+    target: str,
 ) -> list[Prediction]:
     """The batch's predictions, with the fields that `extras` names."""
     slices = batch.geometry.slices
@@ -27,7 +29,7 @@ def with_extras(
         for fields, atoms in zip(found, slices, strict=True):
             fields["energies_uncertainty"] = sigmas[atoms]
     if llpr.members is not None and any(name in ENSEMBLE_EXTRAS for name in extras):
-        forces, stresses = _deviations(batch, llpr.members, evaluator)
+        forces, stresses = _deviations(batch, llpr.members, evaluator, target)
         for n, (fields, prediction) in enumerate(zip(found, predictions, strict=True)):
             fields["forces_uncertainty"] = forces[slices[n]].std(axis=-1)
             fields["forces_ensemble"] = prediction.forces[..., None] + forces[slices[n]]
@@ -40,18 +42,21 @@ def with_extras(
     ]
 
 
-def _deviations(batch: Batch, members: Floats, evaluator: Evaluator) -> tuple[Floats, Floats]:
+def _deviations(
+    batch: Batch, members: Floats, evaluator: Evaluator, target: str
+) -> tuple[Floats, Floats]:
     """Each member's forces and stress less the mean: (atoms, 3, members), (structures, 6, members).
 
     Differentiating the deviation, not the member, keeps a small spread above float32's noise.
     """
     forces = np.empty((len(batch.energies), 3, len(members)))
     stresses = np.zeros((len(batch.geometry.cells), 6, len(members)))
-    # The same for every element, and nothing on the column that carries the bias.
-    seeds = np.zeros((batch.indices["element"].max() + 1, members.shape[1] + 1))
+    # The same for every atom, and nothing on the column that carries the bias.
+    seeds = np.zeros((len(batch.energies), members.shape[1] + 1), batch.features.dtype)
+    sizes = None if batch.spins is None else magnitudes(batch.spins.moments)
     for number, member in enumerate(members):
         seeds[:, :-1] = member
-        evaluation = evaluator.evaluate(batch.pairs, batch.indices, seeds)
+        evaluation = evaluator.evaluate(batch.pairs, batch.indices, {target: seeds}, sizes)
         assert evaluation.forces is not None and evaluation.virials is not None
         forces[..., number] = evaluation.forces
         for n, stress in enumerate(batch.geometry.stresses(evaluation.virials)):

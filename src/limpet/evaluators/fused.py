@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from limpet.evaluators import recording
-from limpet.evaluators.base import Evaluation, cutoffs_of
+from limpet.evaluators.base import Evaluation, Seeds, cutoffs_of
 from limpet.evaluators.replay import Replayer
-from limpet.graph.edges import forces_and_virials, select_edges
+from limpet.graph.edges import ends_gradient, forces_and_virials, select_edges, with_ends
 from limpet.graph.geometry import Floats, Integers
 from limpet.graph.pairs import Pairs
 from limpet.kernels.fused.constants import Constants
-from limpet.kernels.fused.program import Layout, Program, Rows, Shared, needed
+from limpet.kernels.fused.program import Layout, Program, needed
 from limpet.kernels.ops import Index
 from limpet.kernels.threads import share, thread_count
 from limpet.network.pet import PET
@@ -41,27 +41,36 @@ class FusedEvaluator:
     def __init__(self, network: PET, backward: bool) -> None:
         self._targets, self._num_features = network.targets, network.num_features
         self._cutoffs = cutoffs_of(network.hypers)
-        seeded = network.targets[:1] if backward else ()
-        stages = recording.record(network, Constants(), seeded, Shared("element", Rows.ATOMS))
+        stages = recording.record(network, Constants(), network.targets if backward else ())
         self._replayer = Replayer(array for stage in stages for array in stage.handed)
         self._stages = [_Programs(stage, self._replayer) for stage in stages]
 
     def evaluate(
-        self, pairs: Pairs, indices: Mapping[Index, Integers], seeds: Floats | None
+        self,
+        pairs: Pairs,
+        indices: Mapping[Index, Integers],
+        seeds: Seeds | None,
+        magnitudes: Floats | None = None,
     ) -> Evaluation:
         edges = select_edges(pairs, self._cutoffs)
+        if magnitudes is not None:
+            edges = with_ends(edges, magnitudes)
         shape = (len(pairs.points), self._num_features)
         features = {target: np.empty(shape, np.float32) for target in self._targets}
         geometry_g, weights_g = np.zeros_like(edges.geometry), np.zeros_like(edges.weights)
         arrays = {recording.features_name(target): array for target, array in features.items()}
         arrays |= {recording.GEOMETRY_G.name: geometry_g, recording.WEIGHTS_G.name: weights_g}
         if seeds is not None:
-            arrays[recording.seeds_name(self._targets[0])] = np.ascontiguousarray(seeds, np.float32)
+            for target in self._targets:
+                seed = seeds[target] if target in seeds else np.zeros(shape, np.float32)
+                arrays[recording.seeds_name(target)] = np.ascontiguousarray(seed, np.float32)
         self._replayer.start(edges, indices)
         self._sweep(self._replayer.bind(arrays), backward=seeds is not None)
         if seeds is None:
             return Evaluation(dict(features))
-        return Evaluation(dict(features), *forces_and_virials(pairs, edges, geometry_g, weights_g))
+        forces, virials = forces_and_virials(pairs, edges, geometry_g, weights_g)
+        magnitudes_g = None if magnitudes is None else ends_gradient(edges, geometry_g)
+        return Evaluation(dict(features), forces, virials, magnitudes_g)
 
     def _sweep(self, table: np.ndarray, backward: bool) -> None:
         replayer = self._replayer

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from limpet.evaluators.base import Evaluation, cutoffs_of, split_blocks
+from limpet.evaluators.base import Evaluation, Seeds, cutoffs_of, split_blocks
 from limpet.graph.cutoffs import atomic_radii, edge_weights
 from limpet.graph.edges import refuse_too_many
 from limpet.graph.geometry import Floats, Integers
@@ -71,14 +71,22 @@ class PlainEvaluator:
         self._cutoffs = cutoffs_of(network.hypers)
 
     def evaluate(
-        self, pairs: Pairs, indices: Mapping[Index, Integers], seeds: Floats | None
+        self,
+        pairs: Pairs,
+        indices: Mapping[Index, Integers],
+        seeds: Seeds | None,
+        magnitudes: Floats | None = None,
     ) -> Evaluation:
         full_precision = torch.autocast(self._device.type, enabled=False)
         with full_precision, torch.inference_mode(False), torch.set_grad_enabled(seeds is not None):
-            return self._evaluate(pairs, indices, seeds)
+            return self._evaluate(pairs, indices, seeds, magnitudes)
 
     def _evaluate(
-        self, pairs: Pairs, indices: Mapping[Index, Integers], seeds: Floats | None
+        self,
+        pairs: Pairs,
+        indices: Mapping[Index, Integers],
+        seeds: Seeds | None,
+        magnitudes: Floats | None = None,
     ) -> Evaluation:
         def tensor(array: np.ndarray) -> Tensor:
             return torch.as_tensor(array, device=self._device)
@@ -98,11 +106,15 @@ class PlainEvaluator:
         rows = {name: tensor(index) for name, index in indices.items()}
         rows["neighbor_element"] = rows["element"][neighbors[kept]]
         edge_starts = np.concatenate([[0], counts.cumsum(0).cpu().numpy()])
+        inputs, columns = [vectors], [vectors[kept], distances[kept, None]]
+        if magnitudes is not None:
+            inputs.append(tensor(magnitudes).requires_grad_(seeds is not None))
+            columns += [inputs[1][centers[kept]], inputs[1][neighbors[kept]]]
         features = run_network(
             self._network,
             counts,
             torch.searchsorted(kept, tensor(pairs.mirrors)[kept].long()),
-            torch.cat([vectors[kept], distances[kept, None]], dim=1).to(self._dtype),
+            torch.cat(columns, dim=1).to(self._dtype),
             edge_weights(distances[kept], pair_radii[kept], self._cutoffs)[:, None].to(self._dtype),
             rows,
             split_blocks(edge_starts, BLOCK_NUMBERS // max(self._network.hypers.d_pet, 64)),
@@ -111,12 +123,10 @@ class PlainEvaluator:
         if seeds is None:
             return Evaluation(arrays)
 
-        seed = tensor(seeds).to(self._dtype)[rows["element"]]
-        (gradient,) = torch.autograd.grad(
-            (features[self._network.targets[0]] * seed).sum(), vectors
-        )
+        cotangents = [tensor(seed).to(self._dtype) for seed in seeds.values()]
+        gradient, *others = torch.autograd.grad([features[t] for t in seeds], inputs, cotangents)
         forces, virials = sum_over_pairs(atoms, centers, neighbors, vectors.detach(), gradient)
-        return Evaluation(arrays, forces.cpu().numpy(), virials.cpu().numpy())
+        return Evaluation(arrays, *(x.cpu().numpy() for x in (forces, virials, *others)))
 
 
 def sum_over_pairs(

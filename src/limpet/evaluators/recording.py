@@ -5,7 +5,7 @@ that array with their gradient, so large systems need no second copy.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from limpet.kernels.fused.constants import Constants
 from limpet.kernels.fused.program import Call, Rows, Shared, Value
@@ -34,18 +34,12 @@ def seeds_name(target: str) -> str:
     return f"seeds of {target}"
 
 
-def record(
-    network: PET, constants: Constants, seeded: Collection[str], seed_rows: Shared | None
-) -> list[Stage]:
-    """The way back starts from the seeds of the `seeded` targets: an atom's own row, or the row
-    that `seed_rows` names.
-    """
+def record(network: PET, constants: Constants, seeded: Collection[str]) -> list[Stage]:
+    """The way back starts from the seeds of the `seeded` targets."""
     stages = []
     received: dict[str, tuple[Shared, int]] = {}
     for number in range(network.num_stages):
-        stage, received = _record_stage(
-            network, number, Tape(constants), received, seeded, seed_rows
-        )
+        stage, received = _record_stage(network, number, Tape(constants), received, seeded)
         stages.append(stage)
     return stages
 
@@ -56,9 +50,12 @@ def _record_stage(
     tape: Tape,
     received: dict[str, tuple[Shared, int]],
     seeded: Collection[str],
-    seed_rows: Shared | None,
 ) -> tuple[Stage, dict[str, tuple[Shared, int]]]:
-    geometry, weights = tape.load(GEOMETRY, Rows.EDGES, 4), tape.load(WEIGHTS, Rows.EDGES, 1)
+    edge_inputs, edge_inputs_g = (
+        replace(array, stride=network.num_inputs) for array in (GEOMETRY, GEOMETRY_G)
+    )
+    geometry = tape.load(edge_inputs, Rows.EDGES, network.num_inputs)
+    weights = tape.load(WEIGHTS, Rows.EDGES, 1)
     inputs = {
         name: tape.load(array, Rows(array.rows or 0), width)
         for name, (array, width) in received.items()
@@ -85,14 +82,13 @@ def _record_stage(
             tape.send_gradient(x, tape.load(array, x.rows, x.width, order))
         for (target, column), x in features.items():
             if target in seeded:
-                rows = None if seed_rows else Rows.ATOMS
-                seeds = Shared(seeds_name(target), rows, network.num_features, column)
-                tape.send_gradient(x, tape.load(seeds, Rows.ATOMS, x.width, seed_rows))
+                seeds = Shared(seeds_name(target), Rows.ATOMS, network.num_features, column)
+                tape.send_gradient(x, tape.load(seeds, Rows.ATOMS, x.width))
     gradients = tape.record_backward()
     if seeded:
         for name, x in inputs.items():
             tape.store(gradients[x], received[name][0])
-        for x, array in ((geometry, GEOMETRY_G), (weights, WEIGHTS_G)):
+        for x, array in ((geometry, edge_inputs_g), (weights, WEIGHTS_G)):
             if x in gradients:
                 tape.store(gradients[x], array, accumulate=True)
     stage = Stage(forward, outputs, tape.take_calls(), list(arrays.values()), tape.uses)

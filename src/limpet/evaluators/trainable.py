@@ -32,7 +32,7 @@ _GRADIENTS = "gradients of the weights"
 
 class Outputs(NamedTuple):
     features: Sequence[Tensor]  # for each of the network's targets, (atoms, features)
-    geometry_g: Tensor  # (edges, 4)
+    geometry_g: Tensor  # (edges, inputs)
     weights_g: Tensor  # (edges, 1)
 
 
@@ -75,7 +75,7 @@ class FusedOutputs:
     def __init__(self, template: PET) -> None:
         self._targets, self._constants = template.targets, Constants()
         self._template = list(_tensors_in(template))
-        stages = recording.record(template, self._constants, template.targets, None)
+        stages = recording.record(template, self._constants, template.targets)
         between = [array for stage in stages for array in stage.handed]
         self._replayer = Replayer(
             between + [Shared(tangent_name(a.name), a.rows, a.stride) for a in between]
@@ -106,9 +106,9 @@ class FusedOutputs:
                 calls = tangents.of_use(use, self._total(use, use.weight))
                 learned.setdefault(use.g, []).extend(calls)
         tangent_backward = []
-        unwanted = (recording.GEOMETRY_G, recording.WEIGHTS_G)
+        unwanted = (recording.GEOMETRY_G.name, recording.WEIGHTS_G.name)
         for call in stage.backward:
-            if not any(argument is array for argument in call.arguments for array in unwanted):
+            if not any(isinstance(x, Shared) and x.name in unwanted for x in call.arguments):
                 # A weight's gradient is taken at once, while its terms are in the cache.
                 tangent_backward += tangents.of([call])
                 tangent_backward += [c for g in call.results for c in learned.pop(g, [])]

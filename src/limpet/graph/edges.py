@@ -59,6 +59,30 @@ def select_edges(pairs: Pairs, cutoffs: Cutoffs) -> Edges:
     return edges
 
 
+def with_ends(edges: Edges, values: Floats) -> Edges:
+    """With per-atom `values` after the geometry: first the centre's, then the neighbour's."""
+    of_neighbors = values.astype(np.float32).take(edges.neighbors, axis=0)
+    columns = [edges.geometry, of_neighbors.take(edges.reverses, axis=0), of_neighbors]
+    return edges._replace(geometry=np.concatenate(columns, axis=1))
+
+
+def ends_gradient(edges: Edges, geometry_g: NDArray[np.float32]) -> Floats:
+    """From the gradient by the geometry of `with_ends` to that by its `values`."""
+    values_g = np.zeros((len(edges.starts) - 1, (geometry_g.shape[1] - 4) // 2))
+    _gather_ends(edges.starts, edges.reverses, geometry_g, values_g)
+    return values_g
+
+
+@compiled
+def _gather_ends(starts: Any, reverses: Any, geometry_g: Any, values_g: Any) -> None:
+    atoms, width = values_g.shape
+    for atom in range(atoms):
+        for edge in range(starts[atom], starts[atom + 1]):
+            for n in range(width):
+                values_g[atom, n] += geometry_g[edge, 4 + n]
+                values_g[atom, n] += geometry_g[reverses[edge], 4 + width + n]
+
+
 def forces_and_virials(
     pairs: Pairs, edges: Edges, geometry_g: NDArray[np.float32], weights_g: NDArray[np.float32]
 ) -> tuple[Floats, Floats]:

@@ -7,7 +7,7 @@ import numbers
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -24,17 +24,19 @@ from limpet.io.atomic import atomic_path
 from limpet.io.columns import Contents, join_columns, map_columns, view_columns
 from limpet.io.frame import Frame
 from limpet.io.labels import Floats, LabelFinder, LabelKeys, Labels
+from limpet.io.moments import find_moments
 from limpet.io.resumable import file_stamp
 from limpet.io.structures import frame_error, read_frames, structure_format
 
 STATE_KEYS = ("charge", "spin_multiplicity", "spin")
 
-_FORMAT = 1  # raise it whenever the same file would give other arrays
+_FORMAT = 2  # raise it whenever the same file would give other arrays
 _LAYOUT = {
     "starts": ("<i8", ()),
     "numbers": ("<i8", ()),
     "positions": ("<f8", (3,)),
     "forces": ("<f8", (3,)),
+    "moments": ("<f8", (3,)),
     "cells": ("<f8", (3, 3)),
     "energies": ("<f8", ()),
     "stresses": ("<f8", (3, 3)),
@@ -53,10 +55,12 @@ class Dataset:
     fingerprint: str  # of the arrays: the same for the same data, wherever it came from
     summary: list[str]  # the labels found and chosen
     energy_kind: str  # "atomization_energy" or "energy"
+    protocols: dict[str, str | None]  # those that `limpet label` recorded, and their theories
     starts: NDArray[np.int64]  # (S + 1,): where each structure's atoms start
     numbers: NDArray[np.int64]  # (A,)
     positions: Floats  # (A, 3), Å
     forces: Floats  # (A, 3), eV/Å
+    moments: Floats  # (A, 3), μB, of the sites; collinear ones lie along z
     cells: Floats  # (S, 3, 3), Å, vectors as rows
     pbc: NDArray[np.bool_]  # (S, 3)
     energies: Floats  # (S,), eV
@@ -70,7 +74,7 @@ class Dataset:
         return f"<Dataset {self.name!r}: {len(self):,} structures, {len(self.numbers):,} atoms>"
 
     def structures(self, indices: Iterable[int]) -> list[Atoms]:
-        """Copies of these structures, with their charge and spin but without their labels."""
+        """Copies of these structures, with charge and spin, and their site moments as initial."""
         result = []
         for index in map(range(len(self)).__getitem__, indices):  # as a list takes negative ones
             span = slice(*self.starts[index : index + 2])
@@ -88,6 +92,9 @@ class Dataset:
                     info=info,
                 )
             )
+            if np.isfinite(moments := np.array(self.moments[span])).all():
+                collinear = not moments[:, :2].any()
+                result[-1].arrays["initial_magmoms"] = moments[:, 2] if collinear else moments
         return result
 
 
@@ -104,7 +111,8 @@ def open_dataset(
     finder = LabelFinder(keys, atomization)
     if not isinstance(source, str | os.PathLike):
         file = io.BytesIO()
-        _write([source] if isinstance(source, Atoms) else source, finder, file, None, progress)
+        structures = [source] if isinstance(source, Atoms) else source
+        _write(structures, finder, keys.magmoms, file, None, progress)
         return _dataset("the structures", view_columns(file.getvalue(), _LAYOUT))
 
     path = Path(source)
@@ -124,7 +132,7 @@ def open_dataset(
                     closing(read_frames(path)) as frames,
                     temporary.open("wb") as target,
                 ):
-                    _write(frames, finder, target, entry.parent, progress)
+                    _write(frames, finder, keys.magmoms, target, entry.parent, progress)
                 if file_stamp(path) != stamp:
                     raise LimpetError(f"{path}: the file changed while it was being read")
             if not (contents := map_columns(entry, _LAYOUT)):
@@ -134,7 +142,8 @@ def open_dataset(
 
 def _dataset(name: str, contents: Contents) -> Dataset:
     arrays, notes = contents
-    return Dataset(name, notes["fingerprint"], notes["summary"], notes["energy_kind"], **arrays)
+    facts = {key: notes[key] for key in ("fingerprint", "summary", "energy_kind", "protocols")}
+    return Dataset(name, **facts, **arrays)
 
 
 def _content_digest(path: Path) -> str:
@@ -161,6 +170,7 @@ def naming_file(path: Path) -> Iterator[None]:
 def _write(
     structures: Iterable[Atoms | Frame],
     finder: LabelFinder,
+    moments_key: str | None,
     file: IO[bytes],
     scratch: Path | None,
     progress: Callable[[int], None] | None,
@@ -175,8 +185,12 @@ def _write(
         }
         columns["starts"].write(bytes(8))
         atoms = 0
+        protocols: dict[str, str | None] = {}
         for chunk in _chunks(structures, finder):
             arrays = _arrays(chunk, finder.frames - len(chunk))
+            arrays["moments"] = np.concatenate([_moments(f, moments_key) for f, _ in chunk])
+            for info in (frame.info for frame, _ in chunk if "protocol" in frame.info):
+                protocols[str(info["protocol"])] = str(info.get("theory", "")) or None
             arrays["starts"] += atoms
             atoms += len(arrays["numbers"])
             for name, (dtype, _) in _LAYOUT.items():
@@ -187,7 +201,7 @@ def _write(
             raise LimpetError("there are no structures")
         finder.finish()
         notes = {"summary": finder.summary(), "energy_kind": finder.energy_kind}
-        join_columns(columns, notes, file)
+        join_columns(columns, {**notes, "protocols": protocols}, file)
 
 
 def _chunks(
@@ -228,6 +242,18 @@ def _arrays(chunk: list[tuple[Frame, Labels]], first: int) -> dict[str, np.ndarr
             if not np.isfinite(frame.cell).all():
                 raise StructureError("the cell holds NaN or infinity", index)
     return arrays
+
+
+def _moments(frame: Frame, key: str | None) -> Floats:
+    """NaN for any that are unusable, which matters only to a spin model."""
+    moments = np.full_like(frame.positions, np.nan)
+    with suppress(StructureError):
+        sites = find_moments(frame, key).sites
+        if sites is not None and sites.shape == moments.shape:
+            moments[:] = sites
+        elif sites is not None and sites.shape == moments.shape[:1]:
+            moments[:] = sites[:, None] * [0, 0, 1]
+    return moments
 
 
 def _number(value: Any) -> float:

@@ -48,6 +48,7 @@ class LabelKeys:
     forces: str | None = None
     stress: str | None = None
     virial: str | None = None
+    magmoms: str | None = None  # the site moments, for a spin model
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Finding the magnetic moments of structures."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,8 @@ from limpet.io.frame import Frame
 
 Floats = NDArray[np.float64]
 
+_SITES = r"((ref|reference|dft)[_-])?(magmoms|magnetic_moments)([_-](ref|dft))?"
+
 
 @dataclass(frozen=True)
 class Moments:
@@ -21,12 +24,21 @@ class Moments:
     total: Floats | None  # () or (3,): of the whole cell, so not the sum over the sites
 
 
-def find_moments(atoms: Atoms | Frame) -> Moments:
-    """Each kind of moment from its own key. ASE's getters would fill in zeros."""
+def find_moments(atoms: Atoms | Frame, key: str | None = None) -> Moments:
+    """Each kind of moment from its own key. ASE's getters would fill in zeros.
+
+    `key` names the site moments, where they are not magmoms, REF_magmoms or the like.
+    """
     frame = Frame.of(atoms)
+    pattern = _SITES if key is None else re.escape(key)
+    stored = [*frame.results.items(), *frame.arrays.items()]
+    sites = [(name, x) for name, x in stored if re.fullmatch(pattern, str(name), re.IGNORECASE)]
+    for name, other in sites[1:]:
+        if not np.array_equal(other, sites[0][1]):
+            raise StructureError(f"the site moments {sites[0][0]!r} and {name!r} disagree")
     values = (
         frame.arrays.get("initial_magmoms"),
-        frame.results.get("magmoms", frame.arrays.get("magmoms")),
+        sites[0][1] if sites else None,
         frame.results.get("magmom", frame.info.get("magmom")),
     )
     try:

@@ -125,3 +125,5 @@ def attach(atoms: Atoms, prediction: Any, tags: Mapping[str, Any]) -> None:
     }
     atoms.info.update({PREFIX + key: value for key, value in values.items() if value is not None})
     atoms.arrays[f"{PREFIX}forces"] = prediction.forces
+    if getattr(prediction, "magmoms", None) is not None:
+        atoms.arrays[f"{PREFIX}magmoms"] = prediction.magmoms

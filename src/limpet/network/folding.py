@@ -24,6 +24,9 @@ class Weights:
     def matrix(self, name: str) -> Tensor:
         return self.tensors[f"{self.prefix}{name}.weight"].to(self.device, self.dtype)
 
+    def has(self, name: str) -> bool:
+        return f"{self.prefix}{name}.weight" in self.tensors
+
     def bias(self, name: str) -> Tensor | None:
         bias = self.tensors.get(f"{self.prefix}{name}.bias")
         return None if bias is None else bias.to(self.device, self.dtype)

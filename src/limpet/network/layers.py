@@ -18,6 +18,9 @@ class EdgeTokens:
         self._geometry = compose(
             Linear(from_geometry, compress.bias), weights.linear("edge_embedder")
         )
+        if weights.has("moment_embedding"):  # the two atoms' magnitudes follow the geometry
+            both = torch.cat([self._geometry.weight, weights.matrix("moment_embedding")], dim=1)
+            self._geometry = Linear(both, self._geometry.bias)
         # In the first layer the message is itself an embedding of the neighbour's element.
         table = weights.matrix("neighbor_embedder") if first_messages is None else first_messages
         self._table = table @ from_element.T

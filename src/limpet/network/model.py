@@ -6,10 +6,12 @@ from typing import Any, Literal
 from torch import Tensor
 
 from limpet.errors import ModelError
+from limpet.network import spin
 from limpet.network.hypers import Hypers
+from limpet.network.weights import Shape, weight_shapes
 
 # The quantities that a head may predict, and how many numbers each has per atom.
-OUTPUT_SIZES = {"energy": 1, "direct_forces": 3, "direct_stress": 9}
+OUTPUT_SIZES = {"energy": 1, "direct_forces": 3, "direct_stress": 9, "spin": spin.OUTPUTS}
 
 # The label that a head learned: relative to the free atoms, or on its code's own zero.
 EnergyKind = Literal["atomization_energy", "energy"]
@@ -45,8 +47,17 @@ class Head:
 
 
 @dataclass
+class Spin:
+    """What a spin model knows of moments. The tensors are (elements,) float64, in μB."""
+
+    cutoff: float  # Å, of the exchange
+    typical: Tensor  # the median of the magnetic sites in training; 0 if there were none
+    largest: Tensor  # of all sites in training
+
+
+@dataclass
 class Model:
-    """A PET model. `weights` has exactly the keys and shapes of `weights.weight_shapes`."""
+    """A PET model. `weights` has exactly the keys and shapes of `weight_shapes`."""
 
     hypers: Hypers
     elements: tuple[int, ...]  # the atomic number of each embedding row
@@ -56,6 +67,7 @@ class Model:
     default_head: str
     zbl_radii: Tensor | None = None  # (elements,) float64, Å; None without the ZBL core
     provenance: dict[str, Any] = field(default_factory=dict)  # JSON values; "name" labels results
+    spin: Spin | None = None  # with it, every head has a "spin" readout
 
     @property
     def name(self) -> str:
@@ -65,7 +77,7 @@ class Model:
     def reach(self) -> float:
         """The longest distance at which two atoms see each other directly, in Å."""
         zbl = 0.0 if self.zbl_radii is None else 2 * float(self.zbl_radii.max())
-        return max(self.hypers.cutoff, zbl)
+        return max(self.hypers.cutoff, zbl, self.spin.cutoff if self.spin else 0.0)
 
     def head_name(self, head: str | None) -> str:
         """The full name of a head, or of the default one. "pbe" stands for "energy/pbe"."""
@@ -86,3 +98,7 @@ class Model:
             for head in self.heads.values()
             for quantity, target in head.targets.items()
         }
+
+    @property
+    def weight_shapes(self) -> dict[str, Shape]:
+        return weight_shapes(self.hypers, len(self.elements), self.target_sizes, bool(self.spin))

@@ -13,6 +13,7 @@ from limpet.kernels.ops import Ops, T
 from limpet.network.folding import Weights
 from limpet.network.hypers import Hypers
 from limpet.network.layers import Combination, Conditioning, GraphLayer, HeadMLP, last_layer
+from limpet.network.spin import MAGNITUDES
 from limpet.network.transformer import settle
 
 REVERSE = "reverse edges"
@@ -36,6 +37,7 @@ class PET:
         self.hypers, self.targets = hypers, tuple(targets)
         self.num_stages = hypers.num_gnn_layers + 1
         self.num_features = hypers.num_features + 1
+        self.num_inputs = 4 + 2 * MAGNITUDES * weights.has("moment_embedder")  # of an edge
         self.last_layers = {t: last_layer(weights, t, hypers.num_readouts) for t in targets}
 
         self._residual = hypers.featurizer_type == "residual"
@@ -73,7 +75,8 @@ class PET:
     ) -> tuple[dict[str, T], dict[Feature, T]]:
         """Run one stage. Returns what it hands on, and the features that it finishes.
 
-        `geometry` is each edge's (x, y, z, length) and `weight` its taper.
+        `geometry` is each edge's (x, y, z, length) and `weight` its taper. With spins, the
+        `spin.magnitudes` of its centre and of its neighbour follow the length.
         """
         d_head, layers = self.hypers.d_head, len(self._layers)
         handed: dict[str, T] = {}

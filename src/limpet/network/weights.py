@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from limpet.network.hypers import Hypers
+from limpet.network.spin import CHANNELS, MAGNITUDES
 
 Shape = tuple[int, ...]
 
 
 def weight_shapes(
-    hypers: Hypers, num_elements: int, targets: Mapping[str, int]
+    hypers: Hypers, num_elements: int, targets: Mapping[str, int], spin: bool = False
 ) -> dict[str, Shape]:
     """Every weight of a network whose readouts are `targets` (name to number of outputs).
 
@@ -74,6 +75,10 @@ def weight_shapes(
             for kind, width in (("node", d_node), ("edge", d)):
                 sequence(f"{kind}_heads.{target}.{readout}", width, d_head, d_head)
                 linear(f"{kind}_last_layers.{target}.{readout}", d_head, outputs)
+    if spin:
+        table("moment_embedder", CHANNELS - 1)
+        for layer in range(hypers.num_gnn_layers):
+            shapes[f"gnn_layers.{layer}.moment_embedding.weight"] = (d, 2 * MAGNITUDES)
     return shapes
 
 

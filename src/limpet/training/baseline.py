@@ -1,7 +1,7 @@
 """Fit each head's element offsets and scales, so that the network is left with numbers near one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ class Baseline(BaseModel):
                 )
         for name, head in model.heads.items():
             for quantity, target in head.targets.items():
-                if quantity not in inherited:
+                if quantity not in (*inherited, "spin"):
                     share = 1.0 if quantity == "energy" else _DIRECT_SCALE
                     scale = share * self.spreads[name][quantity]
                     target.scale = torch.full_like(target.scale, scale)
@@ -93,6 +93,7 @@ def fit_baseline(
         energy = max(rms(*scatters), _LENGTH * forces)
         spreads[name] = dict.fromkeys(("energy", "forces", "stress"), energy)
         spreads[name] |= {"direct_forces": forces, "direct_stress": virials}
+        spreads[name] |= {"moments": 1.0, "moment_gradient": energy}
     return Baseline(offsets=offsets.tolist(), spreads=spreads)
 
 
@@ -128,7 +129,8 @@ def _sample(
     if base is not None:
         try:
             structures = dataset.structures(indices.tolist())
-            predictions = load(model, device=device, head=head).predict(structures)
+            spin = "given" if model.spin else None
+            predictions = load(model, device=device, head=head, spin=spin).predict(structures)
         except StructureError as error:
             raise frame_error(dataset.name, indices[error.index or 0], error.cause) from None
         known = np.array([prediction.energy for prediction in predictions])
@@ -140,7 +142,7 @@ def _sample(
             agree = compare_with_model(Frames(dataset, indices[judged]), theirs, base.name, report)
             agree &= len(judged) > 0.75 * len(indices)
     elif model.zbl_radii is not None:
-        batcher, cores = Batcher(model), []
+        batcher, cores = Batcher(replace(model, spin=None)), []
         for picks in cut_batches(picks_of(0, frames), 2_000):
             batch = batcher([dataset], picks)
             assert batch.core is not None

@@ -1,7 +1,7 @@
 """A batch of labelled frames with its graph, rotated at random for training."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.stats import ortho_group
@@ -18,6 +18,7 @@ from limpet.io.structures import frame_error
 from limpet.kernels.ops import Index
 from limpet.network.model import Model
 from limpet.training.sources import Indices
+from limpet.training.spins import Moments, batch_moments, draw_probes
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Batch:
     forces: Floats  # (atoms, 3)
     virials: Floats  # (structures, 3, 3)
     core: tuple[Floats, Floats, Floats] | None  # ZBL's energies, forces and virials, per atom
+    moments: Moments | None  # for a spin model
 
 
 def random_orientations(count: int, seed: Sequence[int]) -> Floats:
@@ -47,15 +49,35 @@ class Batcher:
         self._cutoffs = cutoffs_of(model.hypers)
 
     def __call__(
-        self, datasets: Sequence[Dataset], picks: Indices, orientations: Floats | None = None
+        self,
+        datasets: Sequence[Dataset],
+        picks: Indices,
+        orientations: Floats | None = None,
+        draws: Sequence[int] | None = None,
     ) -> Batch:
-        """`picks` are rows of (place in `datasets`, frame, atoms)."""
+        """`picks` are rows of (place in `datasets`, frame, atoms).
+
+        `draws` seed each frame's probes, which follow the frames in the batch of a spin model.
+        """
         frames = [(datasets[source], frame) for source, frame, _ in picks.tolist()]
+        spin, moments, probes = self._model.spin, [], []
+        if spin is not None:
+            moments = [d.moments[d.starts[n] : d.starts[n + 1]] for d, n in frames]
+            probes = draw_probes(moments, draws)
+        order = [*range(len(frames)), *(n for n, _ in probes)]
+        frames = [frames[n] for n in order]
         try:
-            return self._build(frames, picks[:, 0], orientations)
+            rotations = None if orientations is None else orientations[order]
+            batch = self._build(frames, picks[order, 0], rotations)
         except StructureError as error:
             dataset, frame = frames[error.index or 0]
             raise frame_error(dataset.name, frame, error.cause) from None
+        if spin is None:
+            return batch
+        batch.energies[len(picks) :] = batch.virials[len(picks) :] = np.nan
+        batch.forces[batch.geometry.starts[len(picks)] :] = np.nan
+        typical = spin.typical.numpy()[batch.indices["element"]]
+        return replace(batch, moments=batch_moments(moments, probes, draws, typical))
 
     def _build(
         self, frames: list[tuple[Dataset, int]], sources: Indices, orientations: Floats | None
@@ -83,4 +105,6 @@ class Batcher:
             core = repulsion(pairs, np.array(model.elements)[rows], model.zbl_radii.numpy()[rows])
         energies = np.array([dataset.energies[frame] for dataset, frame in frames])
         edges = select_edges(pairs, self._cutoffs)
-        return Batch(geometry, pairs, edges, indices, sources, energies, forces, virials, core)
+        return Batch(
+            geometry, pairs, edges, indices, sources, energies, forces, virials, core, None
+        )

@@ -16,6 +16,7 @@ from limpet.graph.geometry import Floats
 from limpet.io.atomic import check_output
 from limpet.io.dataset import open_dataset
 from limpet.io.labels import LabelKeys
+from limpet.io.moments import for_spin
 from limpet.io.structures import frame_error, read_structures
 from limpet.network.model import Model, Uncertainty
 from limpet.potential import Potential, load
@@ -77,7 +78,7 @@ def calibrate(
     def counted() -> Iterator[Atoms]:
         for done, atoms in enumerate(read_structures(Path(train))):
             progress(done)
-            yield atoms
+            yield for_spin(atoms, potential.spin)
 
     try:
         pairs = ((dataset.structures([n])[0], float(dataset.energies[n])) for n in labelled)

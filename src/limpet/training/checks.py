@@ -45,8 +45,7 @@ def check_energies(frames: Frames, offsets: Floats) -> None:
     if not len(frames.indices):
         return
     dataset, atoms, sizes = frames.dataset, frames.atom_rows(), frames.sizes
-    firsts = np.cumsum(sizes) - sizes
-    expected = np.add.reduceat(offsets[dataset.numbers[atoms]], firsts)
+    expected = np.add.reduceat(offsets[dataset.numbers[atoms]], frames.firsts)
     errors = np.abs(dataset.energies[frames.indices] - expected) / sizes
     wrong = [
         frame

@@ -35,6 +35,7 @@ class DataOptions(_Options):
     forces_key: str | None = None
     stress_key: str | None = None
     virial_key: str | None = None
+    magmoms_key: str | None = None
 
 
 class LossOptions(_Options):
@@ -46,12 +47,17 @@ class LossOptions(_Options):
     stress: NonNegative = 0.3
     direct_forces: NonNegative = 1.0
     direct_stress: NonNegative = 0.1
+    # For a spin model: the predicted moments, and dE/dm, which vanishes at self-consistent ones.
+    moments: NonNegative = 1.0
+    moment_gradient: NonNegative = 0.3
 
 
 class Config(_Options):
     data: list[DataOptions] = Field(min_length=1)  # the first gives the model's default head
     output: Path
     validation_fraction: float = Field(0.1, gt=0, le=0.5)
+    split_by: Literal["frame", "formula"] = "frame"  # what is held out as a whole
+    exclude: Path | None = None  # structures whose reduced formulas are left out of all data
 
     start: str | None = Field(None, alias="from")  # a model to fine-tune
     start_head: str | None = Field(None, alias="from_head")
@@ -63,6 +69,8 @@ class Config(_Options):
     network: dict[str, Any] = {}  # hyperparameters that replace the size's
     zbl: bool | None = None  # None: as the starting model, and otherwise off
     direct: bool | None = None  # None: as the starting model, and otherwise on
+    spin: bool | None = None  # None: as the starting model, and otherwise off
+    exchange_cutoff: float | None = Field(None, ge=1, le=30)  # Å; None: 6
 
     minutes: Positive | None = None
     epochs: int | None = Field(None, gt=0, strict=True)
@@ -111,6 +119,7 @@ class Config(_Options):
             ),
             "one head cannot learn two levels of theory": len(theories) > len(dict(theories)),
             "the head energy/replay is kept for replay": "energy/replay" in shared,
+            "exchange_cutoff needs spin: true": self.exchange_cutoff and not self.spin,
             "the output must end in .safetensors": self.output.suffix != ".safetensors",
         }
         for fault, found in faults.items():
@@ -147,7 +156,7 @@ def read_config(path: Path, overrides: Mapping[str, Any]) -> Config:
         found = (key for key in keys if isinstance(holder.get(key), str))
         return holder | {key: path.parent / Path(holder[key]).expanduser() for key in found}
 
-    options = anchor(options, "output", "replay")
+    options = anchor(options, "output", "replay", "exclude")
     if isinstance(options.get("from"), str) and anchor(options, "from")["from"].is_file():
         options = anchor(options, "from")
     if "data" in options:

@@ -6,7 +6,7 @@ from typing import Any
 
 from limpet.io.atomic import atomic_path
 
-UNITS = {"energy": "meV/atom", "forces": "meV/Å", "stress": "meV/Å³"}
+UNITS = {"energy": "meV/atom", "forces": "meV/Å", "stress": "meV/Å³", "moments": "mμB"}
 
 
 def describe_errors(errors: Mapping[str, float]) -> str:

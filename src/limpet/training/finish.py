@@ -14,7 +14,6 @@ from limpet import __version__
 from limpet.errors import LimpetError
 from limpet.evaluation.scoring import evaluate
 from limpet.network.model import Model
-from limpet.network.weights import weight_shapes
 from limpet.potential import load
 from limpet.training.calibration import fit_uncertainty
 from limpet.training.config import Config
@@ -22,6 +21,7 @@ from limpet.training.sources import REPLAY_HEAD, Frames, Source
 
 _COVARIANCE_FRAMES = 20_000  # of each file; more would change the uncertainty little
 _REPLAY_FRAMES = 400
+_MOST_FORMULAS = 500_000  # that a model records; more would not fit into its file's header
 
 Report = Callable[[str], None]
 
@@ -36,19 +36,22 @@ def finished_model(
     """With these weights, and without the heads that only helped."""
     dropped = {source.options.head for source in sources if not source.options.keep_head}
     heads = {name: head for name, head in model.heads.items() if name not in dropped}
-    provenance = {
+    formulas = {formula for source in sources for formula in source.formulas}
+    formulas.update([] if base is None else base.provenance.get("formulas", []))
+    provenance: dict[str, Any] = {
         "name": config.output.name,
         "trained_with": f"limpet {__version__}",
         "training_data": [Path(source.train.dataset.name).name for source in sources],
     }
+    if len(formulas) <= _MOST_FORMULAS:
+        provenance["formulas"] = sorted(formulas)
     if base is not None:
         provenance["fine_tuned_from"] = base.name
         if REPLAY_HEAD in heads:
             heads[REPLAY_HEAD].theory = base.heads[base.head_name(config.start_head)].theory
     trained = tuple(sorted({number for name in heads for number in model.elements_of(name)}))
     model = replace(model, heads=heads, trained_elements=trained, provenance=provenance)
-    shapes = weight_shapes(model.hypers, len(model.elements), model.target_sizes)
-    return replace(model, weights={key: weights[key].detach().cpu() for key in shapes})
+    return replace(model, weights={key: weights[key].detach().cpu() for key in model.weight_shapes})
 
 
 def _labelled(frames: Frames) -> Iterator[Atoms]:
@@ -59,6 +62,7 @@ def _labelled(frames: Frames) -> Iterator[Atoms]:
             "energy": dataset.energies[index],
             "forces": dataset.forces[slice(*dataset.starts[index : index + 2])],
             "stress": dataset.stresses[index],
+            "magmoms": atoms.arrays.get("initial_magmoms", np.nan),
         }
         known = {name: label for name, label in labels.items() if np.isfinite(label).all()}
         atoms.calc = SinglePointCalculator(atoms, **known)

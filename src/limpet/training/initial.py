@@ -32,6 +32,8 @@ def initial_weights(
     for key, weight in weights.items():
         if is_element_table(key, weights):
             weights[key] = _EMBEDDING_SIZE * embeddings.correlate(weight, elements)
+        elif "moment_embedding" in key or "_last_layers.spin" in key:
+            weight.zero_()  # so that adding spins to a model changes none of its predictions
         elif "_last_layers" in key:
             # A direct head that starts as noise learns to silence its features for good.
             weight *= _READOUT_GAIN if len(weight) == 1 else 0.0

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from limpet.errors import LimpetError
@@ -102,13 +103,16 @@ class Loop:
     def _step(self, picks: Indices, rate_share: float) -> None:
         team, at, began = self._team, self.position, time.monotonic()
         orientations = random_orientations(len(picks), [self._config.seed, at.epoch, at.batch, 1])
+        random = np.random.default_rng([self._config.seed, at.epoch, at.batch, 2])
+        draws = random.integers(2**62, size=len(picks))
         rows = team.my_rows(picks[:, 2])
         # A process with nothing to do must still take part in the sum of the gradients.
         counts, rows = (
             (1.0, rows) if len(rows) else (0.0, picks[:, 2].argmin(axis=0, keepdims=True))
         )
         datasets = [source.train.dataset for source in self._sources]
-        mine = self._synchronized(self._batcher(datasets, picks[rows], orientations[rows])) * counts
+        batch = self._batcher(datasets, picks[rows], orientations[rows], draws[rows].tolist())
+        mine = self._synchronized(batch) * counts
         # The errors of all processes are summed before any root is taken.
         sums = team.total(mine) + (mine - mine.detach())
         loss = self._objective.losses(sums).sum()
@@ -146,7 +150,9 @@ class Loop:
                 quantity: 1000 * row[ABSOLUTE] / row[COUNT]
                 for quantity, row in zip(QUANTITIES, rows, strict=True)
                 if row[COUNT]
-                and (quantity in QUANTITIES[:3] or quantity in self._model.heads[head].targets)
+                and (
+                    not quantity.startswith("direct") or quantity in self._model.heads[head].targets
+                )
             }
             for head, rows in zip(heads, sums.tolist(), strict=True)
         }

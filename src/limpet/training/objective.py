@@ -5,20 +5,25 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from limpet.evaluators.trainable import FusedOutputs, Outputs, plain_outputs
+from limpet.graph.edges import with_ends
 from limpet.graph.geometry import volumes
 from limpet.graph.motion import differentiable_forces
 from limpet.network.folding import Weights, apply
 from limpet.network.model import Model
 from limpet.network.pet import PET
+from limpet.network.spin import MAGNITUDES, OF_ENERGY, magnitudes
 from limpet.training.baseline import Baseline
 from limpet.training.batches import Batch
 from limpet.training.config import LossOptions
 from limpet.training.parameters import OFFSET_SHIFTS, Parameters
 from limpet.training.sources import Source
+from limpet.training.spins import SEEDED, STIFFNESS, Moments, SpinTerms
 
-QUANTITIES = ("energy", "forces", "stress", "direct_forces", "direct_stress")
+QUANTITIES: tuple[str, ...] = ("energy", "forces", "stress", "direct_forces", "direct_stress")
+QUANTITIES += ("moments", "moment_gradient")
 # A batch's errors are summed to (heads, quantities, these three). Only the first has a gradient.
 PENALTY, ABSOLUTE, COUNT = range(3)
 _SHIFT_UNIT = 3.0  # eV, so that offsets move fast enough at the weights' learning rate
@@ -52,31 +57,76 @@ class Objective(torch.nn.Module):
         self._factors = torch.tensor(factors, dtype=torch.float64, device=device)
         self._outputs: Callable[..., Outputs] = plain_outputs
         if device.type == "cpu":
-            self._outputs = FusedOutputs(self._fold())
+            self._outputs = FusedOutputs(self._fold()[0])
 
     def _tensor(self, numbers: object) -> Tensor:
         return torch.as_tensor(numbers, dtype=torch.float32, device=self._device)
 
-    def _fold(self) -> PET:
+    def _fold(self) -> tuple[PET, Weights]:
         weights = Weights(self._numbers.weights(self._numbers.learned), torch.float32, self._device)
-        return PET(weights, self._model.hypers, list(self._model.target_sizes))
+        return PET(weights, self._model.hypers, list(self._model.target_sizes)), weights
+
+    def _spin_terms(self, batch: Batch, heads: np.ndarray, weights: Weights) -> SpinTerms:
+        assert batch.moments is not None and self._model.spin is not None
+        rows = batch.indices["element"]
+        scales = np.array([head.targets["spin"].scale for head in self._model.heads.values()])
+        channels = pad(weights.matrix("moment_embedder"), (1, 0), value=1.0)[rows]
+        moments, own = self._tensor(batch.moments.inputs), self._tensor(scales[heads, rows, None])
+        return SpinTerms(batch.pairs, moments, channels, own, self._model.spin.cutoff)
 
     def _predict(self, batch: Batch, heads: np.ndarray) -> dict[str, Tensor]:
         """Per atom, by the head of its structure, without offsets and ZBL."""
-        network, rows = self._fold(), batch.indices["element"]
+        (network, weights), rows, edges = self._fold(), batch.indices["element"], batch.edges
+        if batch.moments is not None:
+            spins = self._spin_terms(batch, heads, weights)
+            edges = with_ends(edges, magnitudes(batch.moments.inputs))
         readouts, seeds = [], []
         for number, head in enumerate(self._model.heads.values()):
             for quantity, target in head.targets.items():
-                scale = self._tensor(target.scale.numpy()[rows] * (heads == number))[:, None]
+                scale = self._tensor(heads == number)[:, None]
                 last = network.last_layers[target.name]
+                if quantity == "spin":  # its scale is part of the terms
+                    seeds.append(scale * spins.terms @ last.weight[OF_ENERGY])
+                else:
+                    scale = scale * self._tensor(target.scale.numpy()[rows])[:, None]
+                    seeds.append((scale * (quantity == "energy")) * last.weight[0])
                 readouts.append((quantity, last, scale))
-                seeds.append((scale * (quantity == "energy")) * last.weight[0])
-        outputs = self._outputs(network, batch.edges, batch.indices, seeds)
+        outputs = self._outputs(network, edges, batch.indices, seeds)
         results: dict[str, Tensor] = {}
         for (quantity, last, scale), features in zip(readouts, outputs.features, strict=True):
             results[quantity] = apply(last, features) * scale + results.get(quantity, 0)
-        forces, virials = differentiable_forces(batch.pairs, batch.edges, *outputs[1:])
-        return results | {"forces": forces, "stress": virials.flatten(1)}
+        geometry_g, ends_g = outputs.geometry_g[:, :4], outputs.geometry_g[:, 4:]
+        forces, virials = differentiable_forces(
+            batch.pairs, batch.edges, geometry_g, outputs.weights_g
+        )
+        results |= {"forces": forces, "stress": virials.flatten(1)}
+        if batch.moments is not None:
+            of_centers, of_neighbors = ends_g.chunk(2, dim=1)
+            magnitudes_g = ends_g.new_zeros(len(rows), MAGNITUDES).index_add(
+                0,
+                torch.as_tensor(edges.neighbors, device=self._device),
+                of_neighbors + of_centers[edges.reverses],
+            )
+            terms = spins.results(results.pop("spin"), magnitudes_g)
+            results |= {name: value + results.get(name, 0) for name, value in terms.items()}
+        return results
+
+    def _spin_pairs(
+        self, results: dict[str, Tensor], moments: Moments
+    ) -> dict[str, tuple[Tensor, np.ndarray]]:
+        """Along a displacement of a moment, only a slope under the least is an error."""
+        inputs, labels, directions, roles = moments
+        slopes = (results["moment_gradient"] * self._tensor(directions)).sum(dim=1, keepdim=True)
+        shifts = self._tensor(((inputs - labels) * directions).sum(axis=1, keepdims=True))
+        shortfalls = (STIFFNESS * shifts.abs() - slopes * shifts.sign()).relu()
+        is_seeded = (roles == SEEDED)[:, None]
+        return {
+            "moments": (results["moments"], np.where(is_seeded, labels, np.nan)),
+            "moment_gradient": (
+                torch.where(shifts == 0, slopes, shortfalls),
+                np.where(is_seeded, np.nan, 0.0),
+            ),
+        }
 
     def forward(self, batch: Batch) -> Tensor:
         geometry, rows = batch.geometry, batch.indices["element"]
@@ -110,12 +160,14 @@ class Objective(torch.nn.Module):
             pairs["direct_forces"] = (direct - (means @ direct)[owners], batch.forces)
         if (direct := results.get("direct_stress")) is not None:
             pairs["direct_stress"] = (symmetric(direct), virials)
+        if batch.moments is not None:
+            pairs |= self._spin_pairs(results, batch.moments)
 
         densities = sizes / np.maximum(volumes(geometry.cells), 1e-30)
         sums = torch.zeros(len(self._factors), len(QUANTITIES), 3, dtype=torch.float64)
         sums = sums.to(self._device)
         for quantity, (predicted, labels) in pairs.items():
-            row_heads = heads[owners] if quantity.endswith("forces") else heads
+            row_heads = heads if quantity.endswith(("energy", "stress")) else heads[owners]
             units = densities if quantity.endswith("stress") else np.ones(len(labels))
             smoothing = _DIRECT_SMOOTHING if quantity.startswith("direct") else _SMOOTHING
             column = self._sums(predicted, labels, row_heads, units, smoothing)

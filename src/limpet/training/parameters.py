@@ -12,8 +12,8 @@ from limpet.training.initial import is_element_table
 OFFSET_SHIFTS = "offset shifts"  # (sources, elements), for the files with offsets of their own
 
 
-def _is_readout(key: str) -> bool:
-    return key.partition(".")[0].endswith(("_heads", "_last_layers"))
+def _is_always_learned(key: str) -> bool:
+    return key.partition(".")[0].endswith(("_heads", "_last_layers")) or "moment_embed" in key
 
 
 def is_hidden_matrix(key: str, weight: Tensor) -> bool:
@@ -26,7 +26,7 @@ def is_hidden_matrix(key: str, weight: Tensor) -> bool:
 class Parameters:
     """All weights, only the heads, or the heads with low-rank changes (LoRA) to the other maps.
 
-    The embeddings of `new_elements` are learned in each case.
+    The spin terms and the embeddings of `new_elements` are learned in each case.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class Parameters:
         learned = {OFFSET_SHIFTS: torch.zeros(sources, len(model.elements), dtype=torch.float32)}
         for key, weight in model.weights.items():
             is_table = is_element_table(key, model.weights)
-            if self._everything or _is_readout(key) or (new_elements and is_table):
+            if self._everything or _is_always_learned(key) or (new_elements and is_table):
                 learned[key] = weight.clone()
             elif config.tune == "lora" and is_hidden_matrix(key, weight):
                 outputs, inputs = weight.shape
@@ -62,7 +62,7 @@ class Parameters:
         for key, start in self._start.items():
             if f"{key} lora up" in values:
                 weights[key] = start + values[f"{key} lora up"] @ values[f"{key} lora down"]
-            elif key in values and not (self._everything or _is_readout(key)):
+            elif key in values and not (self._everything or _is_always_learned(key)):
                 weights[key] = torch.where(self._is_new, values[key], start)
             else:
                 weights[key] = values.get(key, start)

@@ -79,7 +79,7 @@ def _run(config: Config, team: Team, report: Report, progress: Callable[[float],
         output.with_suffix(suffix) for suffix in (".curve.png", ".summary.json", ".resume")
     )
     inputs = [p for entry in config.data for p in (entry.path, entry.validation) if p]
-    inputs += [config.replay] if config.replay else []
+    inputs += [path for path in (config.replay, config.exclude) if path]
     inputs += [hub.locate(config.start)[0]] if config.start else []
     for path in (output, curve, summary_file, state):
         check_output(path, inputs)
@@ -167,12 +167,13 @@ def _run(config: Config, team: Team, report: Report, progress: Callable[[float],
 
 def _identity(config: Config, sources: Sequence[Source], base: Model | None) -> dict[str, Any]:
     """What a run's state depends on. Files count by their content, so they may move."""
-    paths = {"output", "device", "start", "replay", "data"}
+    paths = {"output", "device", "start", "replay", "exclude", "data"}
     identity = config.model_dump(mode="json", exclude=paths)
     identity["data"] = [
         [
             source.options.model_dump(mode="json", exclude={"path", "validation"}),
             *(frames.dataset.fingerprint for frames in (source.train, source.validation)),
+            len(source.train.indices),
         ]
         for source in sources
     ]

@@ -13,6 +13,7 @@ from limpet.errors import LimpetError
 from limpet.io.dataset import Dataset, open_dataset
 from limpet.io.labels import LabelKeys
 from limpet.training.config import Config, DataOptions
+from limpet.training.formulas import formulas_in, reduced_formulas
 
 REPLAY_HEAD = "energy/replay"
 MOST_HELD_OUT = 5_000  # frames of one file
@@ -28,10 +29,15 @@ class Frames(NamedTuple):
     def sizes(self) -> Indices:
         return self.dataset.starts[self.indices + 1] - self.dataset.starts[self.indices]
 
+    @property
+    def firsts(self) -> Indices:
+        """Where each frame starts among `atom_rows`."""
+        return np.cumsum(self.sizes) - self.sizes
+
     def atom_rows(self) -> Indices:
         """Where these frames' atoms stand in the dataset."""
         sizes = self.sizes
-        shifts = self.dataset.starts[self.indices] - (np.cumsum(sizes) - sizes)
+        shifts = self.dataset.starts[self.indices] - self.firsts
         return np.repeat(shifts, sizes) + np.arange(sizes.sum())
 
     def contains(self) -> NDArray[np.bool_]:
@@ -59,6 +65,7 @@ class Source:
     train: Frames
     validation: Frames
     elements: frozenset[int]  # of the training frames
+    formulas: frozenset[str]  # likewise, reduced
 
 
 def open_sources(
@@ -86,6 +93,7 @@ def open_sources(
                         f"{first.name} gives {first.energy_kind} but {dataset.name} gives "
                         f"{dataset.energy_kind}; choose one with energy_key"
                     )
+    _check_protocols(sources)
     for source in sources:
         same_head = (s.elements for s in sources if s.options.head == source.options.head)
         known = frozenset[int]().union(*same_head)
@@ -93,6 +101,19 @@ def open_sources(
             names = ", ".join(chemical_symbols[number] for number in sorted(unseen))
             raise LimpetError(f"{source.validation.dataset.name}: no training frame has {names}")
     return sources
+
+
+def _check_protocols(sources: Sequence[Source]) -> None:
+    first: dict[str, tuple[str, str]] = {}
+    for source in sources:
+        for dataset in (source.train.dataset, source.validation.dataset):
+            for protocol in dataset.protocols:
+                known, name = first.setdefault(source.options.head, (protocol, dataset.name))
+                if known != protocol:
+                    raise LimpetError(
+                        f"{dataset.name} has labels of the protocol {protocol}, and {name} of "
+                        f"{known}; one head cannot learn both. Give each its own file and head"
+                    )
 
 
 def _elements(frames: Frames) -> frozenset[int]:
@@ -107,8 +128,10 @@ def _open(
     report: Callable[[str], None],
 ) -> Source:
     keys = LabelKeys(options.energy_key, options.forces_key, options.stress_key, options.virial_key)
+    keys = replace(keys, magmoms=options.magmoms_key)
+    excluded = set() if config.exclude is None else formulas_in(config.exclude)
 
-    def frames_of(path: Path) -> Frames:
+    def frames_of(path: Path) -> tuple[Frames, NDArray[np.object_]]:
         report(f"Reading {path}")
         dataset = open_dataset(path, keys, atomization)
         for line in dataset.summary:
@@ -118,36 +141,53 @@ def _open(
             raise LimpetError(f"{path}, frame {frame}: it has an atom that is no element")
         labelled = np.isfinite(dataset.energies) | np.isfinite(dataset.stresses[:, 0, 0])
         labelled |= np.isfinite(dataset.forces[dataset.starts[:-1], 0])
-        return Frames(dataset, np.flatnonzero(labelled))
+        formulas = reduced_formulas(dataset)
+        if excluded:
+            left_out = np.array([formula in excluded for formula in formulas])
+            report(f"  {left_out.sum():,} frames are left out for the formulas of {config.exclude}")
+            if not (labelled := labelled & ~left_out).any():
+                raise LimpetError(f"{path}: {config.exclude} excludes all of its frames")
+        return Frames(dataset, np.flatnonzero(labelled)), formulas
 
-    train = frames_of(options.path)
+    train, formulas = frames_of(options.path)
+    if options.theory is None and len(theories := list(train.dataset.protocols.values())) == 1:
+        options = options.model_copy(update={"theory": theories[0]})
     if options.own_offsets:
         validation = Frames(train.dataset, train.indices[:0])
     elif options.validation is None:
-        train, validation = _hold_out(train, config.validation_fraction, config.seed, must_validate)
+        groups = formulas[train.indices] if config.split_by == "formula" else train.indices
+        train, validation = _hold_out(train, groups, config, must_validate)
     else:
-        validation = frames_of(options.validation)
+        validation, _ = frames_of(options.validation)
     report(f"  {len(train.indices):,} frames to train on, {len(validation.indices):,} to validate")
-    return Source(options, train, validation, _elements(train))
+    return Source(options, train, validation, _elements(train), frozenset(formulas[train.indices]))
 
 
-def _hold_out(frames: Frames, fraction: float, seed: int, must: bool) -> tuple[Frames, Frames]:
-    """A random part, which leaves every element in training.
+def _hold_out(
+    frames: Frames, groups: np.ndarray, config: Config, must: bool
+) -> tuple[Frames, Frames]:
+    """A random part, which leaves every element in training and splits none of the `groups`.
 
     As in MAD-1.5, monomers, dimers and trimers stay too, unless there is little else.
     """
     total = len(frames.indices)
-    wanted = min(max(round(fraction * total), 2), MOST_HELD_OUT, total // 2)
-    order = np.random.default_rng(seed).permutation(total)
+    wanted = min(max(round(config.validation_fraction * total), 2), MOST_HELD_OUT, total // 2)
+    _, group_of, counts = np.unique(groups, return_inverse=True, return_counts=True)
+    members, ends = np.argsort(group_of, kind="stable"), np.cumsum(counts)
+    order = np.random.default_rng(config.seed).permutation(len(counts))
     tiny = (frames.sizes <= 3) & ~frames.dataset.pbc[frames.indices].any(axis=1)
     if tiny.mean() < 0.5 or not must:
-        order = order[~tiny[order]]
+        order = order[np.bincount(group_of, ~tiny)[order] > 0]
     contains, held = frames.contains(), np.zeros(total, dtype=bool)
     remaining = contains.sum(axis=0)
-    for frame in order:
-        if wanted and (remaining[contains[frame]] > 1).all():
-            remaining -= contains[frame]
-            held[frame], wanted = True, wanted - 1
+    for group in order:
+        chosen = members[ends[group] - counts[group] : ends[group]]
+        taken = contains[chosen].sum(axis=0)
+        if (remaining > taken)[taken > 0].all():
+            remaining -= taken
+            held[chosen], wanted = True, wanted - len(chosen)
+        if wanted <= 0:
+            break
     if must and not held.any():
         raise LimpetError(
             f"{frames.dataset.name}: its {total} labelled frames are too few to hold any out; "

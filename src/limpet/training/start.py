@@ -12,12 +12,12 @@ from torch import Tensor
 from limpet.checkpoints.validation import check_parameter_count, describe
 from limpet.errors import LimpetError
 from limpet.network.hypers import Hypers
-from limpet.network.model import OUTPUT_SIZES, Head, Model, Target
-from limpet.network.weights import weight_shapes
+from limpet.network.model import OUTPUT_SIZES, Head, Model, Spin, Target
 from limpet.training import embeddings
 from limpet.training.config import Config
 from limpet.training.initial import initial_weights, is_element_table
 from limpet.training.sources import Source
+from limpet.training.spins import measure_spins
 
 SIZES: dict[str, dict[str, Any]] = {
     "tiny": {"d_pet": 64, "d_node": 128, "d_head": 64, "d_feedforward": 128, "num_heads": 8}
@@ -32,6 +32,7 @@ _TARGET_NAMES = {
     "energy": "energy",
     "direct_forces": "non_conservative_forces",
     "direct_stress": "non_conservative_stress",
+    "spin": "spin",
 }
 
 
@@ -51,11 +52,12 @@ def starting_model(
         # Without direct forces to predict, a new network on diverse data soon drops the edges'
         # directions as noise, and never learns angles.
         direct = base_head is None or "direct_forces" in base_head.targets
+    spin = _spin(config, elements, sources, base, report)
 
     heads = {}
     for name in dict.fromkeys(source.options.head for source in sources):
         own = [source for source in sources if source.options.head == name]
-        heads[name] = head = _head(name, own, len(elements), direct)
+        heads[name] = head = _head(name, own, len(elements), direct, spin)
         taught = {number for source in own for number in source.elements}
         if base is not None and base_head is not None:
             taught.update(base.elements_of(base.head_name(config.start_head)))
@@ -69,13 +71,35 @@ def starting_model(
         raise LimpetError(f"zbl cannot change in fine-tuning, and {base.name} has zbl: {zbl}")
     radii = torch.from_numpy(covalent_radii[list(elements)]) if zbl or config.zbl else None
     model = Model(hypers, elements, tuple(sorted(trained)), {}, heads, config.data[0].head, radii)
+    model.spin = spin
 
-    shapes = weight_shapes(hypers, len(elements), model.target_sizes)
+    shapes = model.weight_shapes
     check_parameter_count(shapes)
     model.weights = initial_weights(shapes, elements, config.seed)
     if base is not None and base_head is not None:
         _inherit(model, base, base_head)
     return model
+
+
+def _spin(
+    config: Config,
+    elements: Sequence[int],
+    sources: Sequence[Source],
+    base: Model | None,
+    report: Callable[[str], None],
+) -> Spin | None:
+    inherited = None if base is None else base.spin
+    if base is not None and inherited is not None:
+        if config.spin is False or config.exchange_cutoff not in (None, inherited.cutoff):
+            raise LimpetError(
+                f"fine-tuning keeps the spins of {base.name}, and their exchange cutoff of "
+                f"{inherited.cutoff:g} Å"
+            )
+    elif not config.spin:
+        if config.spin is None and any((s.train.dataset.moments < -1).any() for s in sources):
+            report("The frames have reversed site moments, which only --spin takes into account")
+        return None
+    return measure_spins(elements, sources, inherited, config.exchange_cutoff)
 
 
 def _states_vary(sources: Sequence[Source]) -> bool:
@@ -94,11 +118,14 @@ def _hypers(config: Config, sources: Sequence[Source]) -> Hypers:
         raise LimpetError(f"network: {describe(error)}") from None
 
 
-def _head(name: str, sources: Sequence[Source], elements: int, direct: bool) -> Head:
+def _head(
+    name: str, sources: Sequence[Source], elements: int, direct: bool, spin: Spin | None
+) -> Head:
     """A direct readout exists only where there are labels to train it."""
     datasets = [source.train.dataset for source in sources]
     wanted = {
         "energy": True,
+        "spin": spin is not None,
         "direct_forces": direct and any(np.isfinite(d.forces[:, 0]).any() for d in datasets),
         "direct_stress": direct and any(np.isfinite(d.stresses[:, 0, 0]).any() for d in datasets),
     }
@@ -108,6 +135,8 @@ def _head(name: str, sources: Sequence[Source], elements: int, direct: bool) -> 
         for quantity in OUTPUT_SIZES
         if wanted[quantity]
     }
+    if spin is not None:  # so that large moments do not outweigh small ones
+        targets["spin"].scale = 1 / spin.typical.clamp(min=1)
     theory = next((source.options.theory for source in sources if source.options.theory), None)
     main = next(source.train.dataset for source in sources if not source.options.own_offsets)
     kind: Any = main.energy_kind if np.isfinite(main.energies).any() else None
@@ -140,6 +169,8 @@ def _inherit(model: Model, base: Model, base_head: Head) -> None:
         if family.endswith(("_heads", "_last_layers")):
             if name in renamed:
                 model.weights[key] = base.weights[f"{family}.{renamed[name]}.{rest}"].float()
+        elif key not in base.weights:  # the spin terms, which start without effect
+            continue
         elif is_element_table(key, model.weights):
             model.weights[key] = extended(base.weights[key].float())
         else:

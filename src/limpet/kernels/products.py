@@ -1,0 +1,34 @@
+"""A small matrix product for readouts. BLAS's threads would keep spinning beside the network's."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from limpet.kernels.jit import compiled
+from limpet.kernels.threads import share
+
+_ROWS_PER_PIECE = 256
+
+
+def product(x: NDArray[np.floating], matrix: NDArray[np.floating]) -> NDArray[np.floating]:
+    """x @ matrix, in the matrix's precision."""
+    x = np.ascontiguousarray(x, matrix.dtype)
+    out = np.zeros((len(x), matrix.shape[1]), matrix.dtype)
+
+    def work(piece: int, thread: int) -> None:
+        rows = slice(piece * _ROWS_PER_PIECE, (piece + 1) * _ROWS_PER_PIECE)
+        _multiply(x[rows], matrix, out[rows])
+
+    share(work, -(-len(x) // _ROWS_PER_PIECE))
+    return out
+
+
+@compiled
+def _multiply(x: Any, matrix: Any, out: Any) -> None:
+    for row in range(len(x)):
+        total = out[row]
+        for inner in range(len(matrix)):
+            factor, terms = x[row, inner], matrix[inner]
+            for column in range(len(terms)):
+                total[column] += factor * terms[column]

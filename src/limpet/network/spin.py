@@ -1,0 +1,98 @@
+"""The spin terms. Moments are (atoms, 1) or (atoms, 3), in μB, as NumPy arrays or as tensors.
+
+The network sees only the squares of the moments, through `magnitudes` on its edges. Its "spin"
+readout gives each atom coefficients, in which the energy and the predicted moments are linear:
+
+    field_ik = sum_j shell_b(r_ij) channel_c(Z_j) m_j,  with k = (b, c)
+    energy_i = sum_k exchange_ik m_i . field_ik + sum_n onsite_in well_n(m_i)
+    predicted m_i = (1 + gain_i) m_i + sum_k response_ik field_ik
+
+So the readout's share of the gradient is known before the network runs, and one pass there and
+back serves, as without spins.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from limpet.graph.fields import SHELLS, shell_spacing
+
+Array = Any  # a NumPy array or a tensor
+
+MODES = ("given", "predicted", "relaxed")
+EXCHANGE_CUTOFF = 6.0  # Å, of new models
+MAGNETIC = 0.5  # μB; a smaller moment is taken to be induced
+CHANNELS = 4  # by which a neighbour's element enters; the first is the same for all
+_HALF_WAY = (0.5, 1.5, 4.0, 10.0, 25.0, 60.0)  # μB², where each magnitude feature reaches 1/2
+MAGNITUDES = len(_HALF_WAY)
+
+# The columns of the readout.
+FIELDS = SHELLS * CHANNELS
+EXCHANGE, ONSITE = slice(0, FIELDS), slice(FIELDS, FIELDS + 3)
+RESPONSE, GAIN = slice(ONSITE.stop, ONSITE.stop + FIELDS), slice(-1, None)
+OUTPUTS = RESPONSE.stop + 1
+OF_ENERGY, OF_MOMENTS = slice(0, ONSITE.stop), slice(ONSITE.stop, OUTPUTS)
+
+
+def output_units(cutoff: float) -> NDArray[np.float64]:
+    """(OUTPUTS,): sizes at which all columns learn about equally fast, and near shells first."""
+    distances = shell_spacing(cutoff) * np.arange(SHELLS)
+    fading = np.repeat((3 / np.maximum(distances, 2.5)) ** 2, CHANNELS)
+    return np.concatenate([0.002 * fading, [0.05, 0.1, 0.2], 0.005 * fading, [0.03]])
+
+
+def _like(x: Array, numbers: Sequence[float]) -> Array:
+    return np.array(numbers) if isinstance(x, np.ndarray) else x.new_tensor(numbers)
+
+
+def magnitudes(moments: Array) -> Array:
+    """(atoms, MAGNITUDES): smooth, bounded, and zero for no moment."""
+    squares = (moments * moments).sum(1)[:, None]
+    return squares / (squares + _like(moments, _HALF_WAY))
+
+
+def magnitudes_vjp(moments: Array, magnitudes_g: Array) -> Array:
+    squares, half_way = (moments * moments).sum(1)[:, None], _like(moments, _HALF_WAY)
+    return 2 * moments * (magnitudes_g * half_way / (squares + half_way) ** 2).sum(1)[:, None]
+
+
+def _excess(moments: Array, scales: Array) -> Array:
+    """Runs from -1, for no moment, through 0 at the size 1 / scale, towards 1."""
+    return 1 - 2 / (1 + (moments * moments).sum(1)[:, None] * scales**2)
+
+
+def wells(moments: Array, scales: Array) -> Array:
+    """(atoms, 3), zero for no moment. `scales` are (atoms, 1): one over an element's usual size.
+
+    At that size they set the energy's value, slope and curvature, which so are learned apart.
+    """
+    excess = _excess(moments, scales)
+    shift = excess / scales  # near the usual size, the distance from it
+    value, slope, curvature = (_like(moments, row) for row in np.eye(3).tolist())
+    return (1 + excess) * (value + shift * (slope + shift * curvature))
+
+
+def wells_vjp(moments: Array, scales: Array, wells_g: Array) -> Array:
+    excess = _excess(moments, scales)
+    shift, (value, slope, curvature) = excess / scales, wells_g.T[:, :, None]
+    excess_g = value + shift * (slope + shift * curvature)
+    excess_g += (1 + excess) * (slope + 2 * shift * curvature) / scales
+    return excess_g * ((1 - excess) * scales) ** 2 * moments
+
+
+def sources(channels: Array, moments: Array) -> Array:
+    """What each atom adds to its neighbours' fields: (atoms, CHANNELS * components)."""
+    return (channels[:, :, None] * moments[:, None, :]).reshape(len(moments), -1)
+
+
+def predicted_moments(seeds: Array, fields: Array, response: Array, gain: Array) -> Array:
+    """`fields` are (atoms, FIELDS, components), those of the seeds."""
+    return (1 + gain) * seeds + (response[:, :, None] * fields).sum(1)
+
+
+def seed_moments(guesses: NDArray[np.float64], typical: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Only a guess's direction counts. `typical` is the size for each atom's element."""
+    sizes = np.linalg.norm(guesses, axis=1)
+    return guesses * np.where(sizes >= MAGNETIC, typical / np.maximum(sizes, MAGNETIC), 0)[:, None]

@@ -1,0 +1,156 @@
+"""What training adds for a spin model: its ranges, the probes in a batch, and the spin terms."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from limpet.errors import LimpetError
+from limpet.evaluators.plain import sum_over_pairs
+from limpet.graph.fields import shell_sums
+from limpet.graph.geometry import Floats
+from limpet.graph.pairs import Pairs, centers_of, vectors_of
+from limpet.network import spin
+from limpet.network.model import Spin
+from limpet.training.checks import name_frames
+from limpet.training.sources import Source
+
+# What an atom of a batch is for. A probe is a further copy of a frame, with other moments.
+LABELLED, SEEDED, DISPLACED = range(3)
+_SHARE_OF_EACH_PROBE = 0.3
+_DISPLACEMENT = 0.2  # μB
+STIFFNESS = 0.2  # eV/μB²: the energy is taught to rise at least so fast round the DFT moments
+_LARGEST_MOMENT = 15.0  # μB
+
+
+def measure_spins(
+    elements: Sequence[int], sources: Sequence[Source], base: Spin | None, cutoff: float | None
+) -> Spin:
+    """A base model keeps its typical sizes, from which it has learned to predict the moments."""
+    numbers, sizes = [], []
+    for source in sources:
+        for frames in (source.validation, source.train):
+            atoms = frames.atom_rows()
+            found = np.linalg.norm(frames.dataset.moments[atoms], axis=1)
+            usable = np.logical_and.reduceat(found <= _LARGEST_MOMENT, frames.firsts)
+            if not usable.all():
+                raise LimpetError(
+                    f"{frames.dataset.name}, {name_frames(frames.indices[~usable])}: spins need "
+                    f"the DFT site moments, each at most {_LARGEST_MOMENT:g} μB, as magmoms or "
+                    "under magmoms_key. Write zeros where a calculation had no spin"
+                )
+        numbers.append(source.train.dataset.numbers[atoms])
+        sizes.append(found)
+    all_numbers, all_sizes = np.concatenate(numbers), np.concatenate(sizes)
+    typical, largest = torch.zeros(2, len(elements), dtype=torch.float64)
+    for row, number in enumerate(elements):
+        own = all_sizes[all_numbers == number]
+        largest[row] = own.max(initial=0)
+        if (magnetic := own[own >= spin.MAGNETIC]).size:
+            typical[row] = float(np.median(magnetic))
+    if base is None:
+        return Spin(cutoff or spin.EXCHANGE_CUTOFF, typical, largest)
+    known = slice(len(base.typical))
+    typical[known] = torch.where(base.typical > 0, base.typical, typical[known])
+    largest[known] = torch.maximum(base.largest, largest[known])
+    return Spin(base.cutoff, typical, largest)
+
+
+class Moments(NamedTuple):
+    """Of a batch's atoms. The vectors are (atoms, 1) if all are collinear, or else (atoms, 3)."""
+
+    inputs: Floats
+    labels: Floats
+    directions: Floats  # along which DFT was free to choose the moment
+    roles: np.ndarray  # (atoms,)
+
+
+def draw_probes(labels: Sequence[Floats], draws: Sequence[int] | None) -> list[tuple[int, int]]:
+    """(frame, role) of each probe. Without `draws`, for validation, every frame is seeded."""
+    if draws is None:
+        return [(n, SEEDED) for n in range(len(labels))]
+    probes = []
+    for n, (moments, draw) in enumerate(zip(labels, draws, strict=True)):
+        role = SEEDED + int(np.random.default_rng([draw, 0]).random() / _SHARE_OF_EACH_PROBE)
+        # A state without magnetic sites may well be a saddle.
+        if role == SEEDED or (role == DISPLACED and np.abs(moments).max() >= spin.MAGNETIC):
+            probes.append((n, role))
+    return probes
+
+
+def batch_moments(
+    labels: Sequence[Floats],
+    probes: Sequence[tuple[int, int]],
+    draws: Sequence[int] | None,
+    typical: Floats,
+) -> Moments:
+    """For the frames and then their probes. `typical` is per atom of all those."""
+    copies = [(n, LABELLED) for n in range(len(labels))] + list(probes)
+    exact = np.concatenate([labels[n] for n, _ in copies])
+    roles = np.concatenate([np.full(len(labels[n]), role) for n, role in copies])
+    shifts = np.concatenate(
+        [
+            np.random.default_rng([draws[n], 1]).normal(0, _DISPLACEMENT, len(labels[n]))
+            if draws is not None and role == DISPLACED
+            else np.zeros(len(labels[n]))
+            for n, role in copies
+        ]
+    )
+    along_z = ~exact[:, :2].any(axis=1, keepdims=True)
+    sizes = np.linalg.norm(exact, axis=1, keepdims=True)
+    directions = np.where(along_z, [0.0, 0.0, 1.0], exact / np.maximum(sizes, 1e-30))
+    inputs = exact + shifts[:, None] * directions
+    inputs[roles == SEEDED] = spin.seed_moments(exact, typical)[roles == SEEDED]
+    used = slice(2 if along_z.all() else 0, None)
+    return Moments(inputs[:, used], exact[:, used], directions[:, used], roles)
+
+
+class SpinTerms:
+    """`evaluators.spins` in plain PyTorch, so that it is differentiable by the weights.
+
+    `channels` are per atom, and `scales` (atoms, 1) are those of the spin readout.
+    """
+
+    def __init__(
+        self, pairs: Pairs, moments: Tensor, channels: Tensor, scales: Tensor, cutoff: float
+    ) -> None:
+        near = np.flatnonzero(pairs.distances < cutoff)
+        centers = centers_of(pairs, near)
+        self._centers, self._neighbors = (
+            torch.as_tensor(index, device=moments.device).long()
+            for index in (centers, pairs.neighbors[near])
+        )
+        self._vectors = moments.new_tensor(vectors_of(pairs, near, centers))
+        self._distances = self._vectors.norm(dim=1).requires_grad_()
+        self._moments, self._learning = moments.clone().requires_grad_(), torch.is_grad_enabled()
+        self._units = moments.new_tensor(spin.output_units(cutoff))
+        with torch.enable_grad():
+            sources = spin.sources(channels * scales, self._moments)
+            sums = shell_sums(sources, self._centers, self._neighbors, self._distances, cutoff)
+            self._fields = sums.view(len(moments), spin.FIELDS, -1)
+            alignments = (self._fields * self._moments[:, None]).sum(dim=2) * scales
+            terms = torch.cat([alignments, spin.wells(self._moments, scales)], dim=1)
+            # (atoms, columns): the energy's gradient by the readout's outputs
+            self.terms = terms * self._units[spin.OF_ENERGY]
+
+    def results(self, outputs: Tensor, magnitudes_g: Tensor) -> dict[str, Tensor]:
+        """Per atom. The derivatives are those at fixed `outputs`, but for the moments'."""
+        of_energy, moments = outputs[:, spin.OF_ENERGY], self._moments.detach()
+        distances_g, moments_g = torch.autograd.grad(
+            self.terms, [self._distances, self._moments], of_energy, create_graph=self._learning
+        )
+        pulls = (distances_g / self._distances.detach())[:, None] * self._vectors
+        forces, virials = sum_over_pairs(
+            len(moments), self._centers, self._neighbors, self._vectors, pulls
+        )
+        scaled = outputs * self._units
+        response, gain = scaled[:, spin.RESPONSE], scaled[:, spin.GAIN]
+        return {
+            "energy": (of_energy * self.terms).sum(dim=1, keepdim=True),
+            "forces": forces,
+            "stress": virials.flatten(1),
+            "moments": spin.predicted_moments(moments, self._fields, response, gain),
+            "moment_gradient": moments_g + spin.magnitudes_vjp(moments, magnitudes_g),
+        }
