@@ -1,5 +1,44 @@
 """`limpet build`."""
 
+from enum import StrEnum
+from functools import partial
+from pathlib import Path
+from typing import Annotated
 
-def build() -> None:
-    raise NotImplementedError
+import typer
+
+from limpet.cli.progress import progress_bar
+
+
+class Stage(StrEnum):
+    generate = "generate"
+    label = "label"
+    clean = "clean"
+    split = "split"  # type: ignore[assignment]
+    train = "train"
+
+
+def build(
+    recipe: Annotated[Path, typer.Argument(help="A YAML file with the options of every step.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="DIR", help="By default, the recipe's name."),
+    ] = None,
+    until: Annotated[Stage, typer.Option(help="The last step to take.")] = Stage.train,
+) -> None:
+    """Generate, label, clean and split a data set, and train a model on it.
+
+    The same command continues after an interruption, and redoes what a changed recipe affects.
+    """
+    from limpet.datasets import building
+
+    with progress_bar("% of this step", lambda: 100) as show:
+        result = building.build(
+            recipe,
+            output,
+            until=until.value,
+            report=partial(print, flush=True),
+            progress=lambda done: show(int(100 * done)),
+        )
+    if result.model:
+        print(f"\nThe model is {result.model}")

@@ -1,1 +1,1 @@
-"""Making data sets as MAD-1.5 was made: generating structures, and splitting them."""
+"""Making data sets as MAD-1.5 was made: generating, selecting, cleaning and splitting."""

@@ -33,19 +33,11 @@ def generate(
     `parents` is a file or a list. The arguments and all parents are checked before this returns.
     `report` gets a line about parents that were left out.
     """
-    name = subset.lower().replace("-", "_")
-    if name not in SUBSETS:
-        raise LimpetError(f"there is no subset {subset!r}; choose from {', '.join(SUBSETS)}")
+    name, chosen, settings = choose(subset, elements, parents is not None, count, settings)
     recipe = SUBSETS[name]
-    chosen = recipe.elements if elements is None else choose_elements(elements)
-    settings = choose_settings(name, settings, chosen or ())
-    if count is not None:
-        check_number("count", count)
     # With the name in it, one seed gives every subset its own numbers.
     entropy = [zlib.crc32(name.encode()), check_number("seed", seed)]
     random = np.random.default_rng(entropy)
-    if (recipe.kind == "derived") != (parents is not None):
-        raise LimpetError(f"{name} {'needs' if parents is None else 'takes no'} --parents")
 
     structures: Iterable[Atoms]
     if parents is not None:
@@ -68,6 +60,27 @@ def generate(
         picks = np.sort(random.choice(total, count, replace=False)) if count else range(total)
         structures = map(make, picks)
     return _tagged(structures, name)
+
+
+def choose(
+    subset: str,
+    elements: str | Iterable[str] | None,
+    has_parents: bool,
+    count: int | None,
+    settings: dict[str, Any],
+) -> tuple[str, tuple[int, ...] | None, dict[str, Any]]:
+    """Check the arguments of `generate`. Gives the subset's name, elements and settings."""
+    name = subset.lower().replace("-", "_")
+    if name not in SUBSETS:
+        raise LimpetError(f"there is no subset {subset!r}; choose from {', '.join(SUBSETS)}")
+    recipe = SUBSETS[name]
+    chosen = recipe.elements if elements is None else choose_elements(elements)
+    settings = choose_settings(name, settings, chosen or ())
+    if count is not None:
+        check_number("count", count)
+    if (recipe.kind == "derived") != has_parents:
+        raise LimpetError(f"{name} {'takes no' if has_parents else 'needs'} --parents")
+    return name, chosen, settings
 
 
 def _tagged(structures: Iterable[Atoms], name: str) -> Iterator[Atoms]:

@@ -72,11 +72,7 @@ def split(
     key in `group`, stay together. The files in `also` follow the split of `source`. `progress` gets
     the number of frames read; those of `source` and `also` are read twice.
     """
-    shares = _shares(fractions)
-    if not isinstance(seed, int | np.integer) or seed < 0:
-        raise LimpetError(f"--seed must be a whole number from 0 on, not {seed!r}")
-    if drop_shared and benchmark is None:
-        raise LimpetError("--drop-shared needs --benchmark")
+    shares = check_settings(fractions, seed, benchmark, drop_shared)
     keys = [group] if isinstance(group, str) else list(group)
     paths = [Path(x) for x in (source, *([also] if isinstance(also, str | os.PathLike) else also))]
     inputs = [*paths, *([] if benchmark is None else [Path(benchmark)])]
@@ -145,6 +141,17 @@ def split(
     result = Split(settings, files)
     _write(result, folder, stamps, step)
     return result
+
+
+def check_settings(
+    fractions: Sequence[float], seed: int, benchmark: Name | None, drop_shared: bool
+) -> list[float]:
+    """Gives the fractions as shares of 1."""
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise LimpetError(f"--seed must be a whole number from 0 on, not {seed!r}")
+    if drop_shared and benchmark is None:
+        raise LimpetError("--drop-shared needs --benchmark")
+    return _shares(fractions)
 
 
 def _shares(fractions: Sequence[float]) -> list[float]:

@@ -1,0 +1,205 @@
+"""Cleaning a labelled data set as section II.3 of the MAD-1.5 paper does."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from limpet.datasets import outliers
+from limpet.datasets.clean_report import Cleaning, as_html
+from limpet.datasets.copying import check_outputs, stem, texts_of, with_keys, write_copies
+from limpet.datasets.features import as_potential, featurize, model_files
+from limpet.datasets.preliminary import train_preliminary, training_config
+from limpet.datasets.steps import check_folder, open_steps
+from limpet.datasets.survey import NO_SUBSET
+from limpet.errors import LimpetError
+from limpet.evaluation.scores import write_text
+from limpet.evaluation.text import count, number
+from limpet.evaluation.theory import find_theory, same_functional
+from limpet.graph.geometry import Floats
+from limpet.io.dataset import Dataset, open_dataset
+from limpet.io.labels import ATOMIZATION, LabelKeys
+from limpet.io.resumable import file_stamp
+from limpet.io.structures import frame_error, read_frames, read_structures, structure_format
+from limpet.potential import Potential, load
+from limpet.training.sources import Frames
+
+MAX_FORCE, SIGMAS = 100.0, 3.0  # eV/Å; the paper's
+LEAST_FRAMES = 20
+FRAMES_PER_ELEMENT = 10  # with fewer, refitted offsets would absorb the errors themselves
+REPORT, SUMMARY = "report.html", "summary.json"
+_OTHER_ZERO = 2.0  # eV/atom of median error
+
+Name = str | os.PathLike[str]
+
+
+def clean(
+    source: Name,
+    output: Name,
+    *,
+    rejected: Name | None = None,
+    model: Any = None,
+    max_force: float = MAX_FORCE,
+    sigmas: float = SIGMAS,
+    llpr: bool = True,
+    training: Mapping[str, Any] | None = None,
+    keys: LabelKeys | None = None,
+    report: Callable[[str], None] = print,
+    progress: Callable[[float], None] = lambda done: None,
+) -> Cleaning:
+    """Copy the frames that pass the force filter and LLPR's to `output`, the rest to `rejected`.
+
+    `model` is a name, a file or what `limpet.load` returns. Without one, a preliminary model is
+    trained, with the options of `limpet.train` in `training`. `progress` gets the share done.
+    """
+    source, output, keys = Path(source), Path(output), keys or LabelKeys()
+    rejected = Path(rejected or output.parent / f"{stem(output)}.rejected.xyz")
+    folder = output.parent / f"{stem(output)}.cleaning"
+    check_settings(max_force, sigmas, llpr, model, training)
+    config = training_config(training or {}, "training options")
+    structure_format(source)
+    check_outputs([output, rejected], [source, *model_files(model)])
+    check_folder(folder)
+    if any(folder.resolve() in path.resolve().parents for path in (source, rejected)):
+        raise LimpetError(f"{folder} is for limpet's own files; name others outside it")
+
+    stamp, potential = file_stamp(source), None if model is None else as_potential(model)
+    kind = potential.head.energy_kind if potential else None
+    dataset = open_dataset(source, keys, None if kind is None else kind == ATOMIZATION)
+    for line in dataset.summary:
+        report(f"{source}: {line}")
+    subsets = _subsets(source)
+    monomers = np.char.lower(subsets) == "monomers"
+    monomers |= (np.diff(dataset.starts) == 1) & ~dataset.pbc.any(axis=1)
+    forces = np.maximum.reduceat(np.linalg.norm(dataset.forces, axis=1), dataset.starts[:-1])
+    by_force = (forces > max_force) & ~monomers
+    if by_force.all():
+        raise LimpetError(f"{source}: every frame has a force above {max_force:g} eV/Å")
+    usable = ~by_force & np.isfinite(dataset.energies)
+    judged = Frames(dataset, np.flatnonzero(usable & ~monomers))
+    warnings = _missing_labels(dataset, forces, llpr)
+    errors, spreads = np.full((2, len(dataset)), np.nan)
+    if llpr and len(judged.indices) < LEAST_FRAMES:
+        raise LimpetError(
+            f"{source}: the LLPR filter needs {LEAST_FRAMES} frames with an energy, but "
+            f"{len(judged.indices)} pass the force filter. --no-llpr leaves it out"
+        )
+
+    with open_steps(folder) as steps:
+        if llpr:
+            begun = 0.0 if potential else 0.9
+            if potential is None:
+                frames = Frames(dataset, np.flatnonzero(usable))
+                path = train_preliminary(
+                    frames, keys, config, folder, steps, report, lambda x: progress(begun * x)
+                )
+                potential = load(path, device=config.device)
+            errors[judged.indices], spreads[judged.indices] = _judge(
+                potential, judged, warnings, lambda x: progress(begun + (1 - begun) * x)
+            )
+        result = Cleaning(
+            source=source,
+            output=output,
+            rejected_file=rejected,
+            report_file=folder / REPORT,
+            model=potential.description if potential else None,
+            max_force=float(max_force),
+            sigmas=float(sigmas),
+            subsets=subsets,
+            forces=forces,
+            errors=errors,
+            spreads=spreads,
+            by_force=by_force,
+            by_llpr=np.abs(errors) > sigmas * spreads,
+            warnings=warnings,
+        )
+        if not result.kept.any():
+            raise LimpetError(f"{source}: no frame is within {sigmas:g} sigma")
+        write_copies(
+            {output: texts_of(source, result.kept), rejected: _marked(result)}, source, stamp
+        )
+        write_text(folder / SUMMARY, json.dumps(result.to_dict(), indent=1) + "\n", [source])
+        write_text(folder / REPORT, as_html(result), [source])
+    return result
+
+
+def check_settings(max_force: float, sigmas: float, llpr: bool, model: Any, training: Any) -> None:
+    for name, value in (("--max-force", max_force), ("--sigmas", sigmas)):
+        if not isinstance(value, Real) or not 0 < value < math.inf:
+            raise LimpetError(f"{name} must be a number above 0, not {value!r}")
+    if not llpr and (model is not None or training):
+        raise LimpetError("without the LLPR filter, no model is used or trained")
+    if model is not None and training:
+        raise LimpetError("give either a model, or options for training a preliminary one")
+
+
+def _subsets(source: Path) -> np.ndarray:
+    """Each frame's subset. Labels of two protocols would be each other's outliers."""
+    names: list[str] = []
+    first: dict[str, tuple[int, str]] = {}
+    with closing(read_frames(source)) as frames:
+        for index, frame in enumerate(frames):
+            names.append(str(frame.info.get("subset", NO_SUBSET))[:80])
+            if "protocol" in frame.info:
+                own = str(frame.info["protocol"])
+                earlier, protocol = first.setdefault("protocol", (index, own))
+                if own != protocol:
+                    cause = f"its protocol is not that of frame {earlier}; clean each on its own"
+                    raise frame_error(source, index, cause)
+    return np.array(names)
+
+
+def _missing_labels(dataset: Dataset, forces: Floats, llpr: bool) -> list[str]:
+    missing = {"forces": np.isnan(forces), "energy": np.isnan(dataset.energies) & llpr}
+    return [
+        f"{count(int(lacks.sum()), 'frame')} with no {label} passed that filter unchecked"
+        for label, lacks in missing.items()
+        if lacks.any()
+    ]
+
+
+def _judge(
+    potential: Potential, frames: Frames, warnings: list[str], progress: Callable[[float], None]
+) -> tuple[Floats, Floats]:
+    """Each frame's label less its prediction, and its sigma, in eV/atom."""
+    dataset, wanted = frames.dataset, set(frames.indices.tolist())
+    with closing(read_structures(dataset.name)) as structures:
+        theory = find_theory(next(structures), [], Path(dataset.name).name)
+    if theory and potential.head.theory and not same_functional(theory.name, potential.head.theory):
+        warnings.append(
+            f"the labels are {theory}, but the model is {potential.head.theory}, so frames may be "
+            "rejected where the two differ"
+        )
+    with closing(read_structures(dataset.name)) as structures:
+        chosen = (pair for pair in enumerate(structures) if pair[0] in wanted)
+        energies, features = featurize(
+            potential, chosen, dataset.name, lambda frame: progress(frame / len(dataset))
+        )
+    errors = dataset.energies[frames.indices] / frames.sizes - energies
+    shares = outliers.compositions(frames)
+    if len(errors) >= FRAMES_PER_ELEMENT * shares.shape[1]:
+        errors = outliers.without_offsets(shares, errors)
+    else:
+        warnings.append(
+            f"{len(errors):,} frames are few for {shares.shape[1]} elements, so the model's "
+            "offsets are not refitted, and sigma is rough"
+        )
+    if (median := float(np.median(np.abs(errors)))) > _OTHER_ZERO:
+        raise LimpetError(
+            f"{dataset.name}: its energies are typically {number(median)} eV/atom from those of "
+            f"{potential.model.name}, which cannot tell good labels from bad. Check their unit and "
+            "zero, or train a model for longer"
+        )
+    return errors, outliers.calibrated_sigmas(features, errors)
+
+
+def _marked(result: Cleaning) -> Iterator[str]:
+    texts = texts_of(result.source, ~result.kept)
+    for rejection, text in zip(result.rejections, texts, strict=False):
+        yield with_keys(text, {f"rejected_{key}": x for key, x in rejection._asdict().items()})

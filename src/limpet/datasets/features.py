@@ -1,0 +1,53 @@
+"""A model's energies and last-layer features for the frames of a file."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from numpy.typing import NDArray
+
+from limpet.checkpoints import hub
+from limpet.errors import StructureError
+from limpet.graph.geometry import Floats
+from limpet.io.moments import for_spin
+from limpet.io.structures import frame_error
+from limpet.potential import Potential, load
+
+
+def as_potential(model: Any) -> Potential:
+    return model if isinstance(model, Potential) else load(model)
+
+
+def model_files(model: Any) -> list[Path]:
+    return [hub.locate(model)[0]] if isinstance(model, str | os.PathLike) else []
+
+
+def featurize(
+    potential: Potential,
+    frames: Iterable[tuple[int, Atoms]],
+    name: str,
+    progress: Callable[[int], None],
+) -> tuple[Floats, NDArray[np.float32]]:
+    """The energies and features per atom of numbered frames. `progress` gets their numbers."""
+    numbers: list[int] = []
+
+    def structures() -> Iterator[Atoms]:
+        for number, atoms in frames:
+            numbers.append(number)
+            progress(number)
+            try:
+                yield for_spin(atoms, potential.spin)
+            except StructureError as error:
+                raise frame_error(name, number, error.cause) from None
+
+    energies, rows = [], []
+    try:
+        for energy, atoms, features in potential.energies_and_features(structures()):
+            energies.append(energy / atoms)
+            rows.append((features / atoms).astype(np.float32))
+    except StructureError as error:
+        raise frame_error(name, numbers[error.index or 0], error.cause) from None
+    return np.array(energies), np.array(rows)

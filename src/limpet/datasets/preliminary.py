@@ -1,0 +1,85 @@
+"""The model that a data set is cleaned with, trained on that data set."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from limpet.datasets.copying import texts_of, write_copies
+from limpet.datasets.features import model_files
+from limpet.datasets.outliers import compositions, without_offsets
+from limpet.datasets.steps import Steps
+from limpet.errors import LimpetError
+from limpet.io.labels import LabelKeys
+from limpet.io.resumable import file_stamp
+from limpet.training.checks import check_geometries
+from limpet.training.config import Config, make_config
+from limpet.training.run import train
+from limpet.training.sources import Frames
+
+MODEL = "preliminary.safetensors"
+# Long enough to learn what the frames share, and too short to learn single labels by heart.
+STEPS, EPOCHS = 2_500, (10, 100)
+_WATCHED_FRAMES = 60
+_ABSURD = 40.0  # eV/atom from the element offsets; training would stop at such a label
+
+
+def training_config(options: Mapping[str, Any], origin: str) -> Config:
+    """Check the options of a run whose data and output limpet supplies."""
+    if fixed := sorted(options.keys() & {"data", "output", "validation_fraction"}):
+        raise LimpetError(f"{origin}: {fixed[0]} cannot be chosen here")
+    return make_config({**options, "data": "data.xyz", "output": MODEL}, origin)
+
+
+def training_inputs(config: Config) -> list[Path]:
+    return [*model_files(config.start), *([config.replay] if config.replay else [])]
+
+
+def train_preliminary(
+    frames: Frames,
+    keys: LabelKeys,
+    config: Config,
+    folder: Path,
+    steps: Steps,
+    report: Callable[[str], None],
+    progress: Callable[[float], None],
+) -> Path:
+    """No frame is held out, since it would have a larger error, and be rejected for that."""
+    dataset, source = frames.dataset, Path(frames.dataset.name)
+    options = config.model_dump(exclude_unset=True, exclude={"data", "output"})
+    if not (config.epochs or config.minutes):
+        epochs = math.ceil(STEPS * config.batch_atoms / frames.sizes.sum())
+        options["epochs"] = int(np.clip(epochs, *EPOCHS))
+    model, files = folder / MODEL, [folder / "train.xyz.gz", folder / "watched.xyz.gz"]
+
+    def work() -> None:
+        check_geometries(frames)  # here, its errors name the user's own frames
+        left = without_offsets(
+            compositions(frames), dataset.energies[frames.indices] / frames.sizes
+        )
+        sound = Frames(dataset, frames.indices[np.abs(left) < _ABSURD])
+        everything = np.arange(len(dataset))
+        texts = (
+            texts_of(source, np.isin(everything, part.indices))
+            for part in (sound, sound.sample(_WATCHED_FRAMES))
+        )
+        write_copies(dict(zip(files, texts, strict=True)), source, file_stamp(source))
+        data = {f"{name}_key": key for name, key in asdict(keys).items()}
+        data |= {"path": files[0], "validation": files[1]}
+        train(data, model, report=shown, progress=progress, **options)
+        for file in files:
+            file.unlink()
+
+    def shown(line: str) -> None:
+        if line.startswith(("Training", "Fine-tuning", "Continuing", "Epoch")):
+            report(line)
+
+    inputs = [source, *training_inputs(config)]
+    ignored = dict.fromkeys(("device", "start", "replay"))
+    settings = [options | ignored, asdict(keys), frames.indices.tolist()]
+    if not steps.run("preliminary model", work, settings, inputs, [model]):
+        report(f"Using {model}, which an earlier run trained")
+    return model

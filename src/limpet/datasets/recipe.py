@@ -1,0 +1,198 @@
+"""A recipe: every option of `limpet build`, checked before any work is done."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from limpet.checkpoints.validation import describe
+from limpet.datasets import cleaning, splitting
+from limpet.datasets.generation import choose
+from limpet.datasets.preliminary import training_config
+from limpet.errors import LimpetError
+from limpet.labelling.run import MAX_WORKERS, PROGRAMS
+from limpet.training.config import Positive, _Loader
+
+MAX_BYTES = 1_000_000
+
+
+def _anchored(path: Path, info: ValidationInfo) -> Path:
+    return Path((info.context or {}).get("folder", ""), path.expanduser())
+
+
+def _model(name: Any, info: ValidationInfo) -> Any:
+    """A file beside the recipe, or else a name."""
+    if isinstance(name, str | Path) and name not in PROGRAMS:
+        return str(path) if os.path.isfile(path := _anchored(Path(name), info)) else name  # noqa: PTH113
+    return name
+
+
+def _with_paths(options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+    """For the options that are another command's."""
+    paths = {k: x for k, x in options.items() if k in ("replay", "species_dir") and x}
+    options = options | {key: _anchored(Path(str(x)), info) for key, x in paths.items()}
+    return options | {key: _model(options[key], info) for key in options.keys() & {"from", "start"}}
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _symbols(value: Any) -> Any:
+    # YAML reads nobelium as false.
+    return value and ",".join("No" if x is False else str(x) for x in _listed(value))
+
+
+File = Annotated[Path, AfterValidator(_anchored)]
+ModelName = Annotated[Any, AfterValidator(_model)]
+Passed = Annotated[dict[str, Any], AfterValidator(_with_paths)]
+Elements = Annotated[str | None, BeforeValidator(_symbols)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Structures(_Section):
+    """One call of `generate`. Further keys are the subset's settings."""
+
+    model_config = ConfigDict(extra="allow")
+
+    subset: str
+    parents: "File | Structures | None" = None
+    elements: Elements = None  # None: the recipe's
+    count: int | None = None
+    seed: Seed | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_name(cls, entry: Any) -> Any:
+        return {"subset": entry} if isinstance(entry, str) else entry
+
+    def chain(self) -> list["Structures"]:
+        """Itself, and the entries that make its parents."""
+        return [self, *(self.parents.chain() if isinstance(self.parents, Structures) else [])]
+
+
+class Level(_Section):
+    """One level of theory."""
+
+    method: ModelName = Field(alias="with")
+    settings: Passed = {}
+    relax: bool = False
+    atomization: bool = False
+    workers: int | None = Field(None, ge=1, le=MAX_WORKERS)
+    scheduler: str | None = None
+    timeout: Positive | None = None
+    max_failed: float = Field(0.5, ge=0, le=1)  # the share of failures that the build goes on with
+    head: str | None = Field(None, pattern=r"^[a-z0-9_+-]{1,40}$")  # of all levels but the first
+    keep_head: bool = True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_name(cls, entry: Any) -> Any:
+        return entry if isinstance(entry, Mapping) else {"with": entry}
+
+
+class Clean(_Section):
+    max_force: Positive = cleaning.MAX_FORCE
+    sigmas: Positive = cleaning.SIGMAS
+    llpr: bool = True
+    model: ModelName = None
+    training: Passed = {}
+
+
+class Split(_Section):
+    fractions: list[float] = [80, 10, 10]
+    by: str | None = None
+    group: Annotated[list[str], BeforeValidator(_listed)] = []
+    benchmark: File | None = None
+    drop_duplicates: bool = False
+    drop_shared: bool = False
+
+
+class Recipe(_Section):
+    output: File | None = None
+    elements: Elements = None
+    seed: Seed = 0
+    generate: Annotated[list[Structures], BeforeValidator(_listed), Field(min_length=1)]
+    label: Annotated[list[Level], BeforeValidator(_listed), Field(min_length=1)]
+    clean: Clean = Clean()
+    split: Split = Split()
+    train: Passed = {}
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        """Each step's own checks. Their errors pass through pydantic as they are."""
+        for number, last in enumerate(self.generate):
+            for entry in last.chain():
+                with naming(f"generate.{number}"):
+                    elements, settings = entry.elements or self.elements, entry.model_extra or {}
+                    choose(entry.subset, elements, entry.parents is not None, entry.count, settings)
+        first, *heads = (level.head for level in self.label)
+        if first or not self.label[0].keep_head:
+            raise ValueError("the first level of theory has the default head, which is kept")
+        if None in heads or "replay" in heads or len(set(heads)) < len(heads):
+            raise ValueError("each further level of theory needs a head of its own, as in head: pbe")
+        with naming("clean"):
+            cleaning.check_settings(**dict(self.clean))
+            training_config(self.clean.training, "training")
+        with naming("split"):
+            splitting.check_settings(
+                self.split.fractions, self.seed, self.split.benchmark, self.split.drop_shared
+            )
+        training_config(self.train, "train")
+        return self
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except LimpetError as error:
+        raise LimpetError(f"{place}: {error}") from error
+
+
+class _PlainLoader(_Loader):
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):  # nested, a few of them stand for gigabytes
+            raise yaml.YAMLError("aliases are not supported")
+        return super().compose_node(parent, index)
+
+
+def read_recipe(source: str | os.PathLike[str] | Mapping[str, Any]) -> Recipe:
+    """Paths in a file count from its folder. No file that the recipe names is opened."""
+    path = None if isinstance(source, Mapping) else Path(source)
+    with naming(str(path or "the recipe")):
+        options = source if path is None else _parse(path)
+        if not isinstance(options, Mapping):
+            raise LimpetError("expected keys and values, such as `label: pyscf`")
+        try:
+            return Recipe.model_validate(options, context={"folder": path.parent if path else ""})
+        except ValidationError as error:
+            raise LimpetError(describe(error).replace("Value error, ", "")) from None
+
+
+def _parse(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise LimpetError(f"it is no recipe: it has over {MAX_BYTES:,} bytes")
+        return yaml.load(path.read_bytes(), _PlainLoader)
+    except OSError as error:
+        raise LimpetError(error.strerror) from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise LimpetError(" ".join(str(error).split())) from None

@@ -1,0 +1,97 @@
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.build import bulk, molecule
+
+import limpet
+from limpet import LimpetError
+from limpet.cli import main
+from limpet.datasets.selection import REMAINDER, picks, select
+from limpet.io.xyz_output import frame_texts, write_structures
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def starter():
+    return limpet.load("starter")
+
+
+def families(copies=8):
+    """Near copies of four unlike structures."""
+    frames = []
+    for parent in (bulk("Cu"), bulk("Si"), bulk("NaCl", "rocksalt", a=5.6), molecule("H2O")):
+        for seed in range(copies):
+            frames.append(parent.repeat((2, 1, 1)) if parent.pbc.all() else parent.copy())
+            frames[-1].rattle(0.002, seed=seed)
+    return frames
+
+
+def test_picks_agree_with_inverting_the_covariance():
+    rows = np.random.default_rng(0).standard_normal((60, 8)) * np.geomspace(1, 30, 8)
+
+    def variances(covariance):
+        return np.einsum("sf,fs->s", rows, np.linalg.solve(covariance, rows.T))
+
+    def updated(covariance, n):
+        weight = (REMAINDER**-2 - 1) / variances(covariance)[n]
+        return covariance + weight * np.outer(rows[n], rows[n])
+
+    covariance, expected = np.eye(8), []
+    for _ in range(40):
+        free = [n for n in range(60) if n not in expected]
+        expected.append(min(free, key=lambda n: variances(updated(covariance, n)).sum()))
+        covariance = updated(covariance, expected[-1])
+    assert list(islice(picks(rows), 40)) == expected
+
+
+@pytest.mark.parametrize("rank", [0, 1, 3])
+def test_many_more_picks_than_features(rank):
+    random = np.random.default_rng(0)
+    rows = random.standard_normal((600, rank)) @ random.standard_normal((rank, 3))
+    with np.errstate(over="raise", invalid="raise", divide="raise"):
+        assert sorted(picks(rows)) == list(range(600))
+
+
+def test_near_copies_are_passed_over(starter):
+    pool = families()
+    result = select(pool, starter, 4)
+    assert sorted(frame // 8 for frame in result.frames) == [0, 1, 2, 3]
+    assert len({frame // 8 for frame in np.argsort(result.sigmas)[-4:]}) == 1
+    expected = [p.energy_uncertainty / len(p.energies) for p in starter.predict(pool)]
+    assert result.sigmas == pytest.approx(expected, rel=1e-3)
+
+
+def test_command_copies_frames_in_the_order_of_choice(starter):
+    pool = families(2)
+    write_structures("pool.xyz.gz", pool + pool[:3])
+    with pytest.raises(SystemExit, match="0"):
+        main(["select", "pool.xyz.gz", "-m", "starter", "--count", "5", "--rest", "rest.xyz"])
+    texts, frames = list(frame_texts(Path("pool.xyz.gz"))), select("pool.xyz.gz", starter, 5).frames
+    assert Path("pool.selected.xyz").read_text() == "".join(texts[n] for n in frames)
+    assert Path("rest.xyz").read_text() == "".join(texts[n] for n in range(8) if n not in frames)
+
+
+def test_refusals(starter):
+    write_structures("pool.xyz", [bulk("Cu"), bulk("Cu"), bulk("Al")])
+    for count, output, message in [
+        (0, None, "--count must be"),
+        (4, None, "it has 3 frames"),
+        (3, "out.xyz", "it has 2 distinct frames"),
+        (1, "pool.xyz", "it is the input"),
+    ]:
+        with pytest.raises(LimpetError, match=message):
+            select("pool.xyz", starter, count, output)
+    with pytest.raises(LimpetError, match=r"frame 1: .* not trained on Og"):
+        select([bulk("Cu"), Atoms("Og")], starter, 1)
+    heads = {"energy": replace(starter.head, uncertainty=None)}
+    with pytest.raises(LimpetError, match="limpet calibrate"):
+        select("pool.xyz", replace(starter.model, heads=heads, default_head="energy"), 1)
+    assert [path.name for path in Path().iterdir()] == ["pool.xyz"]
