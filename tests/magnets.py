@@ -42,7 +42,9 @@ class Magnet(Potential):
         self.spin, self.shells, self.slope, self.ligand = spin, shells, slope, ligand
         sizes = torch.tensor(list(self.typical.values()), dtype=torch.float64)
         spins = SimpleNamespace(typical=sizes, cutoff=cutoff)
-        self.model = SimpleNamespace(name="stand-in", elements=tuple(self.typical), spin=spins)
+        self.model = SimpleNamespace(
+            name="stand-in", elements=tuple(self.typical), spin=spins, provenance={}
+        )
         self.passes = 0
 
     def _bonds(self, atoms):

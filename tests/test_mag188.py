@@ -13,6 +13,7 @@ import pytest
 from ase.calculators.calculator import Calculator
 from magnetic_sets import state, write_checksums, write_full_size, write_set
 from scipy.stats import spearmanr
+from spinning import spin_model
 
 import limpet
 from limpet import LimpetError
@@ -186,6 +187,37 @@ def test_a_model_its_calculator_and_its_stored_predictions_agree(small, tmp_path
     with pytest.raises(LimpetError, match="spin source is 'none', not 'given'"):
         benchmark(small, predictions_file=stored, spin="given")
     assert run(capsys, "benchmark", "mag188", small, "-m", "starter", "--spin", "given")[0] == 1
+
+
+@pytest.mark.parametrize("spin", ["given", "predicted", "relaxed"])
+def test_a_spin_model_gets_sizes_only_if_they_are_given(small, tmp_path, capsys, spin):
+    model, stored = spin_model(tmp_path / "spin.safetensors"), tmp_path / "out.xyz"
+    direct = benchmark(small, model, spin=spin)
+    assert not run(capsys, "predict", small / SAMPLE, "-m", model, "--spin", spin, "-o", stored)[0]
+    for other in (
+        benchmark(small, limpet.Calculator(model, spin=spin)),
+        benchmark(small, predictions_file=stored),
+    ):
+        assert other.spin_source == direct.spin_source == spin
+        assert other.sample.energies == pytest.approx(direct.sample.energies, abs=1e-5)
+        assert other.sample.force_mae == pytest.approx(direct.sample.force_mae, abs=0.1)
+
+    sets = {"exp": [1.7, -1.6, 0.1, 0], "mag1": [2.4, -2.0, 0, -0.3], "mag0": [1.7, 1.6, 0.1, 0]}
+    frames = [state("A", config, 0, moments=moments) for config, moments in sets.items()]
+    result = benchmark(write_set(tmp_path / "sizes", frames), model, spin=spin)
+    first, resized, reversed_one = result.sample.energies
+    assert (abs(resized - first) > 1e-5) == (spin == "given")
+    assert abs(reversed_one - first) > 1e-5
+
+
+def test_moments_beyond_a_models_range_name_their_endpoint(tmp_path, capsys):
+    frames = [state("A", "exp", 0), state("A", "mag0", 5, moments=[9, 2, 0, 0])]
+    command = ["benchmark", "mag188", write_set(tmp_path / "set", frames)]
+    command += ["-m", spin_model(tmp_path / "spin.safetensors")]
+    code, text = run(capsys, *command, "--spin", "given")
+    assert code == 1 and "mag188_sample.extxyz, frame 1: the given moment of atom 0" in text
+    code, text = run(capsys, *command)
+    assert not code and "predicted, from seeds" in text
 
 
 def test_stored_predictions_must_be_of_the_endpoints(small, tmp_path):

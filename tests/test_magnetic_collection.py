@@ -9,6 +9,7 @@ import ase.neighborlist
 import numpy as np
 import pytest
 from magnetic_sets import state
+from spinning import oxide, spin_model
 from test_io_magnetic_cif import CIF
 
 from limpet import LimpetError
@@ -19,6 +20,7 @@ from limpet.magnetism.collection import collect
 from limpet.magnetism.collection_format import FILES, PARTS
 from limpet.magnetism.collection_seeds import make_seeds, seed_sizes, write_seeds
 from limpet.magnetism.magndata import read_entry
+from limpet.magnetism.mcif import format_mcif
 from limpet.protocols.mag188 import benchmark
 
 COLLINEAR = CIF.replace("0 2.0(1) 3", "0 0 3")
@@ -193,6 +195,26 @@ def test_the_cards_files(tmp_path, capsys):
     assert (data.statistics["exp_frames"], data.statistics["sample_frames"]) == (3, 6)
     with pytest.raises(LimpetError, match="it is the input"):
         collect([folder / PARTS["sample"].trajectories], folder)
+
+
+def test_from_a_magnetic_cif_to_a_score(tmp_path, monkeypatch, capsys):
+    """A spin model stands in for DFT, and so must then reproduce the set."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "1.6_NiO.mcif").write_text(format_mcif(oxide(rattle=0.02)))
+    model = spin_model(tmp_path / "spin.safetensors")
+    for line in (
+        "magnet seeds 1.6_NiO.mcif -o seeds.xyz",
+        "label seeds.xyz --with spin.safetensors --relax --set fmax=0.05 -o relaxed.xyz",
+        "magnet collect relaxed.xyz -o set",
+    ):
+        code, text = run(capsys, *line.split())
+        assert not code, text
+    for spin in ("given", "predicted"):
+        result = benchmark("set", model, spin=spin)
+        assert [s.config for s in result.sample.states] == ["exp", "mag0"]
+        assert result.sample.energy_mae < 0.01 and result.ground_state_rate == 1
+    assert result.sample.force_mae < 0.1 and result.data.statistics["sample_frames"] > 4
+    assert "model-labelled" in result.data_theory.name
 
 
 @pytest.mark.parametrize(

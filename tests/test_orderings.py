@@ -5,7 +5,10 @@ import pytest
 from ase import Atoms
 from ase.build import bulk, make_supercell
 from magnets import FCC, A, Magnet, nickel_oxide, rock_salt, simple_cubic
+from predicting import random_model
+from spinning import with_spins
 
+import limpet
 from limpet import LimpetError
 from limpet.io.structures import read_structures
 from limpet.magnetism.crystal import Crystal, seed_sizes
@@ -113,6 +116,26 @@ def test_ten_thousand_orderings_take_one_pass_at_given_moments():
     ranking = find_orderings(nickel_oxide(), potential, max_cells=14, top=1, relax=0)
     assert len(ranking.screened) > 10_000
     assert potential.passes == 1 + len(ranking.orderings) == 3
+
+
+@pytest.mark.parametrize(
+    "atoms", [nickel_oxide(), bulk("MnNi", "wurtzite", a=3.9, c=6.1)], ids=["one site", "four"]
+)
+def test_one_pass_of_a_network_gives_its_energy_for_every_ordering(atoms):
+    """PET is only roughly invariant, so where sites are turned copies the shells are means."""
+    model = with_spins(random_model(elements=(8, 25, 28)))
+    potential = limpet.load(model, dtype="float64", spin="given")
+    ranking = find_orderings(atoms, potential, top=12, relax=0)
+    heisenberg, full = np.array([(o.heisenberg, o.unrelaxed) for o in ranking.orderings]).T
+    assert np.ptp(full) > 1e-4
+    assert heisenberg == pytest.approx(full, abs=1e-10 if len(atoms) == 2 else 0.02 * np.ptp(full))
+
+
+def test_a_narrow_model_says_when_it_has_not_seen_the_formula():
+    potential = Magnet({})
+    potential.model.provenance["formulas"] = ["MnO", "NiO"]
+    assert not seed_sizes(Atoms("Ni2O2"), potential)[1]
+    assert "only MnO, NiO, and not on Ni:" in seed_sizes(Atoms("Ni2"), potential)[1][0]
 
 
 def test_relaxing_gives_the_rhombohedral_exchange_striction():

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-import limpet
 from limpet.cli import options
 from limpet.cli.evaluate import check_paths, load_source, show
 from limpet.cli.options import Precision
 from limpet.cli.progress import progress_bar
+from limpet.errors import LimpetError
 
 
 def mag188(
@@ -49,25 +49,19 @@ def mag188(
     if files and (model or calculator):
         raise typer.BadParameter("give only one of --model, --calculator and stored predictions")
     if folder is None and not (model or calculator or files):
-        raise limpet.LimpetError(
-            "name what to score, with --model, --calculator or --predictions-file"
-        )
+        raise LimpetError("name what to score, with --model, --calculator or --predictions-file")
     data = load_data(folder)
     check_paths(data.path("sample"), model, json, report)
     for output in filter(None, (json, report)):
         check_output(output, [*data.files, *files])
-    mode = spin.value if spin else None
-    if model and not calculator and predictions is None:
-        source = limpet.load(
-            model, device=device, dtype=dtype.value, head=head, direct=direct, spin=mode
-        )
-    else:
-        source = load_source(model, calculator, predictions, head, direct, device, dtype)
+    source = load_source(
+        model, calculator, predictions, head, direct, device, dtype, spin if model else None
+    )
     with progress_bar("endpoints", lambda: sum(map(len, data.endpoints.values()))) as progress:
         result = benchmark(
             data,
             source,
-            spin=mode,
+            spin=spin.value if spin else None,
             predictions=predictions,
             predictions_file=files,
             theory=theory,

@@ -26,6 +26,7 @@ MAGNETIC = 0.5  # μB; a smaller moment is taken to be induced by the others
 MAX_ATOMS = 5_000  # of the input
 MAX_SITES = 256  # magnetic ones, in the primitive cell
 _SAME_SIZE = 0.2  # μB
+_FEW_FORMULAS = 12  # a model that was trained on no more cannot be expected to know another
 _D_AND_F_BLOCKS = {*range(21, 31), *range(39, 49), *range(57, 81), *range(89, 104)}
 _USUALLY_MAGNETIC = {24, 25, 26, 27, 28}
 
@@ -160,6 +161,13 @@ def seed_sizes(
     cautions = []
     if unlearned := (present & _USUALLY_MAGNETIC) - known:
         cautions.append(f"{_names(unlearned)} got no moment: {model.name} has not learned any.")
+    trained = model.provenance.get("formulas")
+    formula = atoms.get_chemical_formula(empirical=True)
+    if isinstance(trained, list) and 0 < len(trained) <= _FEW_FORMULAS and formula not in trained:
+        cautions.append(
+            f"{model.name} was trained on only {', '.join(map(str, trained))}, and not on "
+            f"{formula}: do not rely on this result."
+        )
     return sizes * np.isin(atoms.numbers, list(chosen)), cautions
 
 
