@@ -68,7 +68,9 @@ def main() -> None:
     predict = potential.predict
 
     def recording(structures: Atoms | list[Atoms]) -> list["limpet.Prediction"]:
-        seen.append((structures if isinstance(structures, Atoms) else structures[0]).positions.copy())
+        seen.append(
+            (structures if isinstance(structures, Atoms) else structures[0]).positions.copy()
+        )
         return predict(structures)
 
     potential.predict = recording

@@ -22,12 +22,15 @@ FIELD = """<ffdirect name='model' threaded='{threaded}'>
 
 def time_limpet(model: str, steps: int) -> float:
     """With all that the benchmark records."""
-    from limpet.protocols.mendeleev_folder import open_folder
-    from limpet.protocols.mendeleev_run import Run
+    import limpet
+    from limpet.protocols.mendeleev_run import LAYOUT, Run
+    from limpet.simulation.run_folder import RunFolder
 
-    run = Run(ase.io.read("starts.xyz", ":"), model, TEMPERATURES, 0.5, 0)
-    with tempfile.TemporaryDirectory() as folder, open_folder(Path(folder), {}, []) as store:
-        run.begin(store, None, 0)
+    run = Run(
+        ase.io.read("starts.xyz", ":"), limpet.load(model, device="cpu"), TEMPERATURES, 0.5, 0
+    )
+    with tempfile.TemporaryDirectory() as folder, RunFolder(Path(folder), LAYOUT, {}) as store:
+        run.begin(store, 0)
         run.advance(WARM_UP, lambda step: None)
         start = time.perf_counter()
         if failure := run.advance(WARM_UP + steps, lambda step: None):

@@ -14,6 +14,7 @@ from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_s
 from ase.stress import voigt_6_to_full_3x3_stress
 from predicting import calculator, crystal, ethanol, fixture_model, potential, rattled, slab, wire
 from scipy.spatial.transform import Rotation
+from spinning import oxide, spin_model
 
 import limpet
 from limpet import LimpetError, ModelError, StructureError
@@ -136,6 +137,23 @@ def test_reversing_all_moments_is_a_symmetry():
     for moments, name in (([2, -2], "Im-3m (229)"), ([2, -1], "Pm-3m (221)")):
         iron.set_initial_magnetic_moments(moments)
         assert space_group(iron, magnetic=True) == name
+
+
+@pytest.mark.parametrize("axis", [1.0, [0.6, 0, 0.8]])
+def test_a_spin_models_average_keeps_the_ordering(tmp_path, axis):
+    path = spin_model(tmp_path / "spin.safetensors")
+    atoms = oxide(np.multiply.outer([2, 0, -2, 0], axis), rattle=0)
+    atoms.positions[[1, 3]] += [[0.05] * 3, [-0.05] * 3]  # the threefold axis stays
+    short = limpet.Calculator(path, average="space-group")
+    long = corrected(limpet.load(path), average=oxide(rattle=0)).predict(atoms)[0]
+    group = find_symmetry(atoms, magnetic=True).rotations
+    copies = limpet.load(path).predict([turned(atoms, rotation) for rotation in group])
+    forces = np.mean([p.forces @ r for p, r in zip(copies, group, strict=True)], axis=0)
+    moments = np.mean([p.magmoms for p in copies], axis=0)
+    np.testing.assert_allclose(short.get_forces(atoms), forces, atol=1e-4)
+    np.testing.assert_allclose(short.get_magnetic_moments(atoms), moments, atol=1e-4)
+    np.testing.assert_allclose(long.magmoms, moments, atol=0.05)  # they do not turn with the atoms
+    assert np.vdot(moments[0], moments[2]) < -1
 
 
 def test_idealising_gives_exact_symmetry_in_the_same_setting():

@@ -15,6 +15,7 @@ from ase.build import bulk, molecule
 from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
+from spinning import oxide, spin_model
 
 import limpet
 from limpet import LimpetError
@@ -176,6 +177,25 @@ def test_the_command_writes_its_files(run, monkeypatch):
     assert sigmas[0] == pytest.approx(log["uncertainty_eV_per_atom"].max())
     assert np.diff(sorted(atoms.info["limpet_step"] for atoms in frames)).min() >= 25
     assert all(atoms.calc is None and not atoms.constraints for atoms in frames)
+
+
+@pytest.mark.parametrize("mode", ["given", "predicted", "relaxed"])
+def test_a_spin_model_conserves_energy_and_records_its_mode(run, mode):
+    options = ["-m", str(spin_model(Path("spin.safetensors"))), "--spin", mode]
+    status, _, err = run(*options)
+    assert status == 1 and "in.xyz, frame 0: it has no magnetic moments" in err
+    atoms = oxide((2, 0, 2, 0))
+    atoms.arrays["magmoms"] = np.array([1.5, 0, 1.5, 0])
+    atoms.write("in.xyz")
+    assert not run(*options, "--ensemble", "nve", "--steps", "20", "--log-every", "1")[0]
+    log, final = run_log.read_log(Path("in-md/log.csv")), ase.io.read("in-md/final.xyz")
+    assert np.ptp(log["conserved_eV_per_atom"]) < 0.01 * np.ptp(log["potential_eV_per_atom"])
+    assert final.info["limpet_spin"] == mode
+    moments = final.arrays["limpet_magmoms"]
+    assert log["moment_muB_per_atom"][-1] == pytest.approx(moments.mean())
+    assert (moments[0] == 1.5) == (mode == "given")
+    other = "relaxed" if mode == "given" else "given"
+    assert "differs in its" in run(*options, "--ensemble", "nve", "--spin", other)[2]
 
 
 def test_a_blow_up_ends_cleanly(run):

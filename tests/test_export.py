@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from ase.build import bulk
+from predicting import crystal, ethanol, random_model, slab
 
 import limpet
 from limpet.checkpoints import save_model
@@ -16,7 +17,6 @@ from limpet.engines import metatomic
 from limpet.errors import LimpetError
 from limpet.network.model import Head, Target
 from limpet.network.weights import random_weights, weight_shapes
-from predicting import crystal, ethanol, random_model, slab
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 

@@ -197,6 +197,14 @@ def test_a_spin_model_takes_its_moments_from_the_structure(tmp_path, crystal):
     assert output()[0, 2] == pytest.approx(expected.energy, abs=1e-4)
     assert np.loadtxt("T300_run.x_0") == pytest.approx(expected.magmoms, abs=1e-4)
 
+    given = limpet.Calculator(path, spin="given")
+    with pytest.raises(limpet.LimpetError, match="given spins need magmoms"):
+        run("input.xml", given)
+    crystal.arrays["magmoms"] = np.array([2.5, 0, -1.5, 0, 2.5, 0, -1.5, 0])
+    crystal.write("start.xyz")
+    run("input.xml", given)
+    assert np.loadtxt("T300_run.x_0") == pytest.approx(crystal.arrays["magmoms"])
+
 
 def test_a_failure_of_the_model_ends_the_run_restartably(starter, monkeypatch):
     write_input(steps=9, kelvins=(300, 400), mode="nvt")

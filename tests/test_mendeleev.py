@@ -126,7 +126,7 @@ def test_a_run_continues_after_ctrl_c_and_after_a_kill(starter, tmp_path, monkey
     energies = [prediction.energy for prediction in starter.predict(frames[-3:])]
     assert energies == pytest.approx(parts.energies[-1], abs=1e-3)
 
-    with pytest.raises(limpet.LimpetError, match="differs in its seed: 0, not 1"):
+    with pytest.raises(limpet.LimpetError, match=r"differs in its seed \(0, not 1\)"):
         mendeleev(starter, folder, seed=1, **SMALL)
     with pytest.raises(limpet.LimpetError, match="differs in its direct"):
         mendeleev(limpet.load("starter", direct=True), folder, **SMALL)
@@ -134,7 +134,7 @@ def test_a_run_continues_after_ctrl_c_and_after_a_kill(starter, tmp_path, monkey
     with pytest.raises(limpet.LimpetError, match="damaged"):
         mendeleev(starter, folder, **SMALL)
     (folder / "state.npz").unlink()
-    with pytest.raises(limpet.LimpetError, match="of its own"):
+    with pytest.raises(limpet.LimpetError, match="to continue from"):
         mendeleev(starter, folder, **SMALL)
 
 
@@ -144,7 +144,7 @@ def test_the_command_with_a_calculator_and_dft_frames(tmp_path, capsys):
     labelled.arrays["forces"] = frame.get_forces() + 0.1
     labelled.write(dft := tmp_path / "dft.xyz")
     words = ["--calculator", "ase.calculators.emt:EMT", "--replicas", 2, "--steps", 4]
-    assert command(*words, "-o", tmp_path / "all") == 1
+    assert command(*words, "-o", tmp_path / "run") == 1
     assert "give --elements" in capsys.readouterr().err
     assert command(dft, *words, "--elements", "Cu,Ag,Au", "-o", tmp_path / "run") == 0
     text = capsys.readouterr().out
@@ -169,6 +169,9 @@ def test_a_spin_model_starts_from_atomic_moments(tmp_path):
     result = mendeleev(path, tmp_path / "run", steps=2, elements="Fe,O", replicas=2)
     assert result.tally.steps == 2
     assert result.final[0].get_initial_magnetic_moments().tolist() == [2, 4]
+    assert ase.io.read(tmp_path / "run/final.xyz").info["limpet_spin"] == "predicted"
+    with pytest.raises(limpet.LimpetError, match="no DFT moments"):
+        mendeleev(limpet.Calculator(path, spin="given"), tmp_path / "given")
 
 
 def after(calls, **values):

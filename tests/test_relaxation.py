@@ -12,6 +12,7 @@ from ase.constraints import FixAtoms, FixBondLengths
 from ase.filters import UnitCellFilter
 from ase.optimize import BFGS
 from predicting import rattled
+from spinning import oxide, spin_model
 
 import limpet
 from limpet import LimpetError, StructureError
@@ -180,6 +181,29 @@ def test_the_command_reports_each_structure_and_drops_stale_labels(run):
     assert second.calc is None and second.info["name"] == "copper"
     assert not [key for key in (*second.info, *second.arrays) if "REF" in key]
     assert sorted(path.name for path in Path().iterdir()) == ["in.xyz", "out.xyz"]
+
+
+@pytest.mark.parametrize("mode", ["given", "predicted", "relaxed"])
+def test_a_spin_model_relaxes_each_ordering_in_its_own_symmetry(run, mode):
+    path = spin_model(Path("spin.safetensors"))
+    options = ["-m", str(path), "--spin", mode, "--keep-symmetry", "--fmax", "0.01"]
+    orderings = [oxide((2, 0, sign * 2, 0), rattle=0) for sign in (1, -1)]
+    for atoms in orderings:
+        atoms.arrays["magmoms"] = 0.8 * atoms.arrays["initial_magmoms"]
+    ase.io.write("in.xyz", [orderings[0], bulk("Cu")])
+    status, _, err = run(*options)
+    assert status == 1 and "in.xyz, frame 1: it has no magnetic moments" in err
+
+    ase.io.write("in.xyz", orderings)
+    assert run(*options)[::2] == (0, "")
+    ferro, anti = ase.io.read("out.xyz", ":")
+    assert ferro.info["limpet_space_group_after"] == "Fm-3m (225)"
+    assert anti.info["limpet_space_group_after"] == "R-3m (166)"
+    assert ferro.info["limpet_spin"] == mode and "magmoms" not in ferro.arrays
+    first, _, second, _ = anti.arrays["limpet_magmoms"]
+    assert first == pytest.approx(-second) and (first == pytest.approx(1.6)) == (mode == "given")
+    (again,) = limpet.load(path, spin=mode).predict(anti)
+    assert again.energy == pytest.approx(anti.info["limpet_energy"], abs=1e-4)
 
 
 def test_bad_input_is_one_line(run):

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 from ase.stress import voigt_6_to_full_3x3_stress
+from predicting import assortment, crystal, random_model, slab
 
 from limpet.errors import LimpetError
-from predicting import assortment, crystal, random_model, slab
 
 ts = pytest.importorskip("torch_sim", reason="needs TorchSim, and so Python 3.12")
 pytestmark = pytest.mark.programs

@@ -28,7 +28,7 @@ def _import(module: str) -> Any:
 
 def to_metatomic(model: Model, head_name: str, dtype: torch.dtype) -> Any:
     """An AtomisticModel, with only the elements that the head was trained on."""
-    if getattr(model, "spin", None) is not None:
+    if model.spin is not None:
         raise ModelError(
             f"{model.name} is a spin model, which metatomic's PET cannot hold; "
             "`limpet lammps` and `limpet ipi` run it"

@@ -85,11 +85,11 @@ def md(
     from limpet.io.compression import plain_name
     from limpet.io.moments import for_spin
     from limpet.io.structures import frame_error
-    from limpet.simulation.run_folder import check_folder
+    from limpet.simulation.run_folder import DYNAMICS, check_folder
 
     index, atoms = _start(file, frame)
     folder = output or Path(f"{Path(plain_name(file)).stem}-md")
-    check_folder(folder, [file, Path(model)])
+    check_folder(folder, DYNAMICS, [file, Path(model)])
 
     from limpet.simulation import dynamics
 

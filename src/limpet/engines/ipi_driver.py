@@ -14,6 +14,7 @@ import numpy as np
 from ase import Atoms
 from ase.stress import voigt_6_to_full_3x3_stress
 
+from limpet.calculator import Calculator
 from limpet.errors import LimpetError, StructureError
 from limpet.evaluation.sources import CalculatorSource
 from limpet.io.moments import for_spin
@@ -42,17 +43,14 @@ class Driver:
 
     def __init__(self, model: Any, template: Atoms, *, extras: bool = True) -> None:
         self.model = prepare(model)
-        potential = getattr(self.model, "potential", self.model)
-        self.potential = potential if isinstance(potential, Potential) else None
+        self.potential = self.model if isinstance(self.model, Potential) else None
         self.template = for_spin(template, self.potential.spin if self.potential else None).copy()
         self.template.set_constraint()
         if not template.cell.any():  # as in i-PI's own XYZ files, whose cell ASE does not read
             self.template.pbc = True
         self.unknown_virial = np.nan  # zero would pass for a result
         self._extras = extras
-        self._source: Any = self.model
-        if not isinstance(self.model, Potential):
-            self._source = CalculatorSource(self.model)
+        self._source: Any = self.potential or CalculatorSource(self.model)
 
     def __call__(self, cell: Any, positions: Any) -> Any:
         if isinstance(cell, list):
@@ -109,14 +107,14 @@ _EXTRAS = (
 
 
 def prepare(model: Any, **options: Any) -> Any:
-    """A potential for a name or a file. Potentials and ASE calculators are ready as they are."""
+    """A potential, for anything of limpet's. Other ASE calculators are ready as they are."""
     if isinstance(model, str | os.PathLike | Model):
         return load(model, **options)
     if options:
         raise LimpetError(f"{next(iter(options))} applies only to a model given by name or file")
     if not isinstance(model, Potential) and not hasattr(model, "get_potential_energy"):
         raise TypeError(f"expected a limpet model or an ASE calculator, not {model!r}")
-    return model
+    return model.potential if type(model) is Calculator else model
 
 
 def read_template(structure: Atoms | str | os.PathLike[str]) -> Atoms:

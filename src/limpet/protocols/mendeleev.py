@@ -19,11 +19,11 @@ from limpet.io.labels import LabelFinder, LabelKeys
 from limpet.io.structures import frame_error, read_structures
 from limpet.io.xyz_output import write_structures
 from limpet.protocols import mendeleev_clusters as clusters
-from limpet.protocols import mendeleev_folder as files
 from limpet.protocols.mendeleev_result import ELEMENTS, REPLICAS, STEPS, TIMESTEP, Result
-from limpet.protocols.mendeleev_run import Run
+from limpet.protocols.mendeleev_run import ENERGIES, LAYOUT, REPORT, RESULTS, Run
 from limpet.simulation.models import Predictor
 from limpet.simulation.relaxation import relax
+from limpet.simulation.run_folder import FINAL, RunFolder, check_folder
 
 COLD, HOT = 300.0, 3000.0  # K
 MAX_REPLICAS = 128  # all pairs try to exchange
@@ -53,6 +53,7 @@ def mendeleev(
     _check(steps, replicas, timestep, seed)
     paths = [Path(path) for path in ([dft] if isinstance(dft, str | os.PathLike) else dft)]
     inputs = paths + ([Path(model)] if isinstance(model, str | os.PathLike) else [])
+    check_folder(Path(folder), LAYOUT, inputs)
     model = prepare(model)
     predictor = Predictor(model)
     if predictor.spin == "given":
@@ -63,20 +64,20 @@ def mendeleev(
     settings |= {"time step": timestep, "seed": seed}
     temperatures = np.geomspace(COLD, HOT, replicas)
 
-    with files.open_folder(Path(folder), settings, inputs) as store:
-        saved = store.load()
+    with RunFolder(Path(folder), LAYOUT, settings) as store:
+        continued = bool(store.state)
         random = np.random.default_rng(seed)
         cells = [_seeded(clusters.random_cell(numbers, random), predictor) for _ in temperatures]
         relaxed = 0
-        if saved is None:
+        if not continued:
             log(f"Relaxing {replicas} cells of {len(numbers)} elements")
             cells, relaxed = _relax(cells, model)
         run = Run([clusters.opened(cell) for cell in cells], model, temperatures, timestep, seed)
-        run.begin(store, saved, relaxed)
-        log(f"{'Running' if saved is None else 'Continuing'} from step {run.tally.steps:,}")
+        run.begin(store, relaxed)
+        log(f"{'Continuing' if continued else 'Running'} from step {run.tally.steps:,}")
         failure = run.advance(steps, progress)
 
-        rows, potential = store.energies(), predictor.potential
+        rows, potential = np.loadtxt(store.path / ENERGIES, ndmin=2), predictor.potential
         result = Result(
             model=potential.description if potential else predictor.tags["model"],
             temperatures=temperatures,
@@ -91,9 +92,9 @@ def mendeleev(
             forces=forces,
             warnings=warnings,
         )
-        write_structures(store.path / files.FINAL, map(clusters.centred, result.final))
-        result.write_json(store.path / files.RESULTS)
-        result.write_report(store.path / files.REPORT)
+        write_structures(store.path / FINAL, map(clusters.centred, result.final))
+        result.write_json(store.path / RESULTS)
+        result.write_report(store.path / REPORT)
     return result
 
 

@@ -11,15 +11,20 @@ from ase import Atoms
 from limpet.engines.ipi import deferred_signals
 from limpet.errors import LimpetError, StructureError
 from limpet.evaluation.metrics import MEV
+from limpet.io.predictions import PREFIX
 from limpet.io.xyz_writer import format_frame
 from limpet.protocols import mendeleev_clusters as clusters
-from limpet.protocols import mendeleev_folder as files
 from limpet.protocols.mendeleev_result import Tally
-from limpet.simulation.remd import ReplicaExchange, State
+from limpet.simulation.models import Predictor
+from limpet.simulation.remd import ReplicaExchange
+from limpet.simulation.run_folder import FINAL, STATE, TRAJECTORY, Layout, RunFolder
 
 BLOW_UP = 1.0  # eV/atom: a jump of the conserved energy in one step
 ENERGY_STRIDE, CONTACT_STRIDE, FRAME_STRIDE = 2, 10, 100  # steps
 SAVE_SECONDS = 30.0
+
+ENERGIES, RESULTS, REPORT = "energies.txt", "results.json", "report.html"
+LAYOUT = Layout((ENERGIES, TRAJECTORY), (FINAL, RESULTS, REPORT))
 
 
 class Run:
@@ -29,32 +34,37 @@ class Run:
         self._remd = ReplicaExchange(starts, model, temperatures, timestep=timestep, seed=seed)
         self._template, self._temperatures, self._timestep = starts[0], temperatures, timestep
         self.initial = starts
+        tags = Predictor(model).tags
+        self._tags = {PREFIX + key: value for key, value in tags.items() if value is not None}
 
-    def begin(self, store: files.Folder, saved: State | None, relaxed: int) -> None:
+    def begin(self, store: RunFolder, relaxed: int) -> None:
+        """From the folder's state, if it has one. Otherwise `relaxed` of the cells converged."""
         self._store = store
-        if saved is None:
-            self.tally = Tally(relaxed=relaxed)
-            self._look()
-            self._origin = {"start": self._state["positions"], "zero": self._state["conserved"]}
-            self._save()  # claims the folder before any log appears
-        else:
-            try:
-                values = {f.name: saved[f.name] for f in fields(Tally)}
-                self.tally = Tally(**{k: v if v.ndim else v.item() for k, v in values.items()})
-                self._origin = {key: saved[key] for key in ("start", "zero")}
-                self._remd.restore(saved)
-            except (LookupError, TypeError, ValueError):
-                raise store.refusal(f"{files.STATE} is damaged") from None
-            except LimpetError as error:
-                raise store.refusal(str(error)) from None
-            self._look()
-            for atoms, positions in zip(self.initial, self._origin["start"], strict=True):
-                atoms.positions = positions
-        if not self.tally.contact_place:  # step 0 has not been recorded
-            kelvins = " ".join(f"{temperature:.0f}" for temperature in self._temperatures)
-            header = f"# step; potential energies in eV at {kelvins} K; the replicas that have them"
-            store.add(files.ENERGIES, header + "\n")
-            self._record()
+        if store.state:
+            self._restore(store.state)
+            return
+        self.tally = Tally(relaxed=relaxed)
+        self._look()
+        self._origin = {"start": self._state["positions"], "zero": self._state["conserved"]}
+        kelvins = " ".join(f"{temperature:.0f}" for temperature in self._temperatures)
+        header = f"# step; potential energies in eV at {kelvins} K; the replicas that have them\n"
+        store.append(ENERGIES, header)
+        self._record()
+        self._save()
+
+    def _restore(self, saved: dict[str, Any]) -> None:
+        try:
+            values = {f.name: saved[f.name] for f in fields(Tally)}
+            self.tally = Tally(**{k: v if v.ndim else v.item() for k, v in values.items()})
+            self._origin = {key: saved[key] for key in ("start", "zero")}
+            self._remd.restore(saved)
+        except (LookupError, TypeError, ValueError):
+            raise LimpetError(f"{self._store.path / STATE} is damaged") from None
+        except LimpetError as error:
+            raise LimpetError(f"cannot continue the run in {self._store.path}: {error}") from None
+        self._look()
+        for atoms, positions in zip(self.initial, self._origin["start"], strict=True):
+            atoms.positions = positions
 
     def advance(self, steps: int, progress: Callable[[int], None]) -> str | None:
         """Return the reason for stopping early. The state is then that of the last sound step."""
@@ -108,7 +118,7 @@ class Run:
         if tally.steps % ENERGY_STRIDE == 0:
             energies = (f"{energy:.4f}" for energy in state["energies"][self._order])
             row = [tally.steps, *energies, *self._order]
-            self._store.add(files.ENERGIES, " ".join(map(str, row)) + "\n")
+            self._store.append(ENERGIES, " ".join(map(str, row)) + "\n")
         if tally.steps % CONTACT_STRIDE == 0:
             for replica, temperature in zip(self._order, self._temperatures, strict=True):
                 ratios = clusters.bond_ratios(atoms.numbers, state["positions"][replica])
@@ -117,7 +127,7 @@ class Run:
                     tally.contact = least
                     tally.contact_place = f"{pair} at {temperature:.0f} K in step {tally.steps:,}"
         if tally.steps % FRAME_STRIDE == 0:
-            self._store.add(files.TRAJECTORY, "".join(map(format_frame, self.frames())))
+            self._store.append(TRAJECTORY, "".join(map(format_frame, self.frames())))
 
     def frames(self) -> list[Atoms]:
         """By rising temperature."""
@@ -127,10 +137,12 @@ class Run:
             atoms.positions = self._state["positions"][replica].round(8)
             atoms.info = {"step": self.tally.steps, "replica": replica}
             atoms.info["temperature"] = round(float(temperature), 1)
-            atoms.info["limpet_energy"] = float(self._state["energies"][replica])
+            atoms.info[f"{PREFIX}energy"] = float(self._state["energies"][replica])
+            atoms.info |= self._tags
             frames.append(atoms)
         return frames
 
     def _save(self) -> None:
         tally = {name: np.asarray(value) for name, value in vars(self.tally).items()}
-        self._store.save(self._state | self._origin | tally)
+        self._store.mark(self._state | self._origin | tally)
+        self._store.save()

@@ -78,7 +78,8 @@ def md(
     run = _Run(motion, predictor, plan, warn)
     start = hashlib.blake2b(format_frame(unlabelled(atoms)).encode(errors="replace")).hexdigest()
     job = {"structure": start, **predictor.identity(), **asdict(conditions)}
-    with RunFolder(Path(folder), job | {"timestep": motion.timestep}) as files:
+    job["timestep"] = motion.timestep
+    with RunFolder(Path(folder), run_folder.DYNAMICS, job) as files:
         say(run.description)
         return run.complete(files, progress, say)
 
@@ -123,6 +124,7 @@ class _Run:
             say(f"Continuing from step {motion.step:,}")
         else:
             self._record(files, self._first_contact)
+            files.save()
         saved, stopped = time.monotonic(), None
         try:
             while motion.step < self._plan.steps and not stopped:

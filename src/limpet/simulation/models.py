@@ -60,8 +60,6 @@ class Predictor:
         """A copy with the prediction, its source and the `notes` under `limpet_*` keys."""
         atoms = atoms.copy()
         attach(atoms, prediction, self.tags | notes)
-        if prediction.magmoms is not None:
-            atoms.arrays[f"{PREFIX}magmoms"] = prediction.magmoms
         if (residual := getattr(prediction, "forces_residual", None)) is not None:
             atoms.info[f"{PREFIX}forces_residual"] = float(np.sqrt(np.mean(residual**2)))
         return atoms

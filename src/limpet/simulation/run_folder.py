@@ -1,11 +1,12 @@
-"""The files of a molecular dynamics run, which grow as it goes and can be continued."""
+"""The files of a simulation, which grow as it goes and can be continued."""
 
 import json
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 from limpet.errors import LimpetError
 from limpet.io.atomic import atomic_path, check_output
@@ -14,16 +15,26 @@ from limpet.simulation.state import load_state, save_state
 if sys.platform != "win32":
     import fcntl
 
-LOG, TRAJECTORY, STATE = "log.csv", "trajectory.xyz", "state.npz"
-FINAL, UNCERTAIN, PLOTS, SUMMARY = "final.xyz", "uncertain.xyz", "plots.png", "summary.json"
-FILES = (LOG, TRAJECTORY, STATE, FINAL, UNCERTAIN, PLOTS, SUMMARY)
+STATE, TRAJECTORY, FINAL = "state.npz", "trajectory.xyz", "final.xyz"
 
 
-def check_folder(folder: Path, inputs: list[Path]) -> None:
+class Layout(NamedTuple):
+    """The names of a run's files, besides its state."""
+
+    logs: tuple[str, ...]  # they grow
+    results: tuple[str, ...]  # they are written whole
+
+
+LOG, UNCERTAIN, PLOTS, SUMMARY = "log.csv", "uncertain.xyz", "plots.png", "summary.json"
+DYNAMICS = Layout((LOG, TRAJECTORY), (FINAL, UNCERTAIN, PLOTS, SUMMARY))
+
+
+def check_folder(folder: Path, layout: Layout, inputs: Sequence[Path] = ()) -> None:
     """Raise unless a run can start or continue there."""
     if folder.exists() and not folder.is_dir():
         raise LimpetError(f"cannot write into {folder}: it is not a folder")
-    for path in [folder / name for name in FILES] if folder.exists() else [folder]:
+    names = (STATE, *layout.logs, *layout.results)
+    for path in [folder / name for name in names] if folder.exists() else [folder]:
         check_output(path, inputs)
         if path.exists() and not (folder / STATE).exists():
             raise LimpetError(
@@ -34,21 +45,22 @@ def check_folder(folder: Path, inputs: list[Path]) -> None:
 class RunFolder:
     """On entry, `state` is where an earlier run of the job left off, and the files end there."""
 
-    def __init__(self, path: Path, job: dict[str, Any]) -> None:
-        self.path, self._job = path, json.loads(json.dumps(job))
+    def __init__(self, path: Path, layout: Layout, job: dict[str, Any]) -> None:
+        self.path, self._layout, self._job = path, layout, json.loads(json.dumps(job))
         self.state: dict[str, Any] = {}
         self._files: dict[str, IO[bytes]] = {}
 
     def __enter__(self) -> Self:
-        check_folder(self.path, [])
+        check_folder(self.path, self._layout)
         self.path.mkdir(exist_ok=True)
         with ExitStack() as stack:
             self._lock(stack)
             if (self.path / STATE).exists():
                 self._load()
-            else:
+            if not self.state:
                 self.save()  # from now on, the folder is known to be ours
-            for name, size in self.state.get("sizes", {LOG: 0, TRAJECTORY: 0}).items():
+            for name in self._layout.logs:
+                size = self.state["sizes"][name] if self.state else 0
                 self._files[name] = file = stack.enter_context((self.path / name).open("ab"))
                 file.truncate(size)
                 file.seek(size)
@@ -60,14 +72,17 @@ class RunFolder:
 
     def _load(self) -> None:
         job, self.state = load_state(self.path / STATE)
-        if changed := [key for key in self._job | job if job.get(key) != self._job.get(key)]:
+        if not self.state:  # that run never began, so any other may take its place
+            return
+        if self.state.get("sizes", {}).keys() != set(self._layout.logs):
+            raise LimpetError(f"{self.path} holds another kind of run; use another folder")
+        pairs = {key: (job.get(key), self._job.get(key)) for key in self._job | job}
+        if changed := [_change(key, *pair) for key, pair in pairs.items() if pair[0] != pair[1]]:
             raise LimpetError(
                 f"{self.path} holds a run that differs in its {', '.join(changed)}; "
                 "use another folder, or delete that one"
             )
-        if self.state:
-            self.state["sizes"] = {name: self.state["sizes"][name] for name in (LOG, TRAJECTORY)}
-        for name, size in self.state.get("sizes", {}).items():
+        for name, size in self.state["sizes"].items():
             path = self.path / name
             if not path.exists() or path.stat().st_size < size:
                 raise LimpetError(f"the run cannot continue: {path} is missing or cut off")
@@ -104,3 +119,8 @@ class RunFolder:
         """Drop what was written after the last mark."""
         for name, file in self._files.items():
             file.truncate(self.state["sizes"][name])
+
+
+def _change(key: str, old: Any, new: Any) -> str:
+    values = f" ({old}, not {new})"
+    return key.replace("_", " ") + (values if len(values) < 50 else "")
