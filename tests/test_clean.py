@@ -8,6 +8,7 @@ import pytest
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from labelled import NETWORK, alloys
+from spinning import oxide, spin_model
 
 import limpet
 from limpet import LimpetError
@@ -59,13 +60,20 @@ def test_with_a_model(starter, capsys):
     rejected = ase.io.read("bad.xyz", ":")
     reasons = {x.info["rejected_frame"]: x.info["rejected_by"] for x in rejected}
     assert reasons == {PUSHED: "force", **dict.fromkeys((*SHIFTED, ABSURD), "llpr")}
-    assert "+150" in rejected[0].info["rejected_reason"] or "+149" in rejected[0].info["rejected_reason"]
+    assert (
+        "+150" in rejected[0].info["rejected_reason"]
+        or "+149" in rejected[0].info["rejected_reason"]
+    )
     assert rejected[0].get_potential_energy() == ase.io.read("in.xyz", 7).get_potential_energy()
     texts = [x for n, x in enumerate(frame_texts(Path("in.xyz"))) if n not in reasons]
     assert gzip.decompress(Path("kept.xyz.gz").read_bytes()).decode() == "".join(texts)
 
     counts = json.loads(Path("kept.cleaning/summary.json").read_text())["counts"]
-    assert [list(row.values()) for row in counts.values()] == [[30, 29, 28], [30, 30, 28], [1, 1, 1]]
+    assert [list(row.values()) for row in counts.values()] == [
+        [30, 29, 28],
+        [30, 30, 28],
+        [1, 1, 1],
+    ]
     assert ["all", "61", "60", "57"] in map(str.split, capsys.readouterr().out.splitlines())
     page = Path("kept.cleaning/report.html").read_text()
     assert "data:image/png" in page and "&lt;b&gt;even" in page and "<b>" not in page
@@ -113,6 +121,29 @@ def test_frames_without_an_energy_stay(starter):
     result = clean("in.xyz", "kept.xyz", model=starter)
     assert result.kept.all() and Path("kept.rejected.xyz").read_text() == ""
     assert "1 frame with no energy" in str(result) and "but the model is PBE" in str(result)
+
+
+def test_only_a_spin_model_tells_orderings_from_outliers(starter):
+    model = spin_model(Path("spin.safetensors"))
+    frames = [oxide((2, 0, -2 if n < 2 else 2, 0), rattle=0.002, seed=n) for n in range(30)]
+    predictions = limpet.load(model, spin="given").predict(frames)
+    for n, (atoms, prediction) in enumerate(zip(frames, predictions, strict=True)):
+        energy, moments = prediction.energy + 1e-4 * (-1) ** n, atoms.arrays.pop("initial_magmoms")
+        labels = {"energy": energy, "forces": prediction.forces, "magmoms": moments}
+        atoms.calc = SinglePointCalculator(atoms, **labels)
+    write_structures("in.xyz", frames)
+    blind = clean("in.xyz", "kept.xyz", model=starter)
+    assert blind.by_llpr[:2].all() and "opposed site moments of 2 frames" in str(blind)
+    with pytest.raises(SystemExit, match="0"):
+        main(["clean", "in.xyz", "-o", "kept.xyz", "-m", str(model), "--spin", "given"])
+    summary = json.loads(Path("kept.cleaning/summary.json").read_text())
+    assert "given moments" in summary["model"] and summary["rejected"] == summary["warnings"] == []
+
+    del frames[7].calc.results["magmoms"]
+    write_structures("in.xyz", frames)
+    for options in ({"model": model}, {"training": TRAINING}):
+        with pytest.raises(LimpetError, match=r"in\.xyz, frame 7: .*moments"):
+            clean("in.xyz", "kept.xyz", spin="given", **options)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import bulk, molecule
+from spinning import oxide, spin_model
 
 import limpet
 from limpet import LimpetError
@@ -77,6 +78,17 @@ def test_command_copies_frames_in_the_order_of_choice(starter):
     texts, frames = list(frame_texts(Path("pool.xyz.gz"))), select("pool.xyz.gz", starter, 5).frames
     assert Path("pool.selected.xyz").read_text() == "".join(texts[n] for n in frames)
     assert Path("rest.xyz").read_text() == "".join(texts[n] for n in range(8) if n not in frames)
+
+
+def test_a_spin_model_tells_moments_apart(capsys):
+    model = str(spin_model(Path("spin.safetensors")))
+    pool = [oxide((m, 0, m, 0), rattle=0.001, seed=n) for m in (2, 0.5) for n in range(4)]
+    assert sorted(frame // 4 for frame in select(pool, model, 2, spin="given").frames) == [0, 1]
+    write_structures("pool.xyz", [*pool, bulk("Cu")])
+    with pytest.raises(SystemExit, match="1"):
+        main(["select", "pool.xyz", "-m", model, "--count", "2", "--spin", "predicted"])
+    output = capsys.readouterr()
+    assert "predicted moments" in output.out and "pool.xyz, frame 8: " in output.err
 
 
 def test_refusals(starter):

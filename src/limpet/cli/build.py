@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from limpet.cli import options
 from limpet.cli.progress import progress_bar
 
 
@@ -25,6 +26,7 @@ def build(
         typer.Option("--output", "-o", metavar="DIR", help="By default, the recipe's name."),
     ] = None,
     until: Annotated[Stage, typer.Option(help="The last step to take.")] = Stage.train,
+    spin: options.Spin = None,
 ) -> None:
     """Generate, label, clean and split a data set, and train a model on it.
 
@@ -37,6 +39,7 @@ def build(
             recipe,
             output,
             until=until.value,
+            spin=spin and spin.value,
             report=partial(print, flush=True),
             progress=lambda done: show(int(100 * done)),
         )

@@ -44,11 +44,11 @@ def clean(
 ) -> None:
     """Drop frames with huge forces, or with energies that contradict the rest.
 
-    Without --model, a preliminary one is trained. After an interruption, the same command
-    continues.
+    Without --model, a preliminary one is trained, which --spin makes a spin model. After an
+    interruption, the same command continues.
     """
-    if model is None and (head or spin or dtype != options.Precision.float32):
-        raise typer.BadParameter("--head, --spin and --dtype need --model")
+    if model is None and (head or dtype != options.Precision.float32):
+        raise typer.BadParameter("--head and --dtype need --model")
 
     from limpet.datasets import cleaning
     from limpet.io.labels import LabelKeys
@@ -61,6 +61,7 @@ def clean(
             output,
             rejected=rejected,
             model=model and load_potential(model, head, False, device, dtype, spin),
+            spin=spin and spin.value,
             max_force=max_force,
             sigmas=sigmas,
             llpr=not no_llpr,

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,17 @@ from ase import Atoms
 from limpet.datasets import split_report
 from limpet.datasets.assignment import PARTS
 from limpet.datasets.cleaning import clean
-from limpet.datasets.features import model_files
+from limpet.datasets.copying import stem
+from limpet.datasets.features import frame_identity, model_files
 from limpet.datasets.generation import generate
-from limpet.datasets.preliminary import training_config, training_inputs
+from limpet.datasets.preliminary import training_config
 from limpet.datasets.recipe import Level, Recipe, Structures, naming, read_recipe
 from limpet.datasets.splitting import split
 from limpet.datasets.steps import Steps, check_folder, open_steps
 from limpet.errors import LimpetError
 from limpet.evaluation.scoring import evaluate
 from limpet.evaluation.text import count, printable
-from limpet.io.frame import Frame
-from limpet.io.identity import geometry_identity
-from limpet.io.structures import count_structures, structure_format
+from limpet.io.structures import count_structures, read_structures, structure_format
 from limpet.io.xyz_output import write_structures
 from limpet.labelling.run import choose_method, label
 from limpet.potential import choose_device, load
@@ -45,18 +44,21 @@ def build(
     output: str | os.PathLike[str] | None = None,
     *,
     until: str = "train",
+    spin: str | None = None,
     report: Callable[[str], None] = print,
     progress: Callable[[float], None] = lambda done: None,
 ) -> Build:
     """Follow a recipe, given as a YAML file or as its keys, in the folder `output`.
 
-    A later call repeats only the steps whose options or inputs have changed. `progress` gets the
-    share of the current step that is done.
+    A later call repeats only the steps whose options or inputs have changed. `spin` replaces the
+    recipe's. `progress` gets the share of the current step that is done.
     """
     if until not in STAGES:
         raise LimpetError(f"--until takes one of {', '.join(STAGES)}, not {until!r}")
-    options, stages = read_recipe(recipe), STAGES[: STAGES.index(until) + 1]
-    output = output or options.output or (None if isinstance(recipe, Mapping) else Path(recipe).stem)
+    options, stages = read_recipe(recipe, spin), STAGES[: STAGES.index(until) + 1]
+    output = (
+        output or options.output or (None if isinstance(recipe, Mapping) else Path(recipe).stem)
+    )
     if output is None:
         raise LimpetError("name the folder to build in")
     check_folder(folder := Path(output))
@@ -105,13 +107,18 @@ class _Builder:
         structures: list[Any] = []
         if stage == "generate":
             structures = [entry.chain()[-1].parents for entry in recipe.generate]
+            structures += recipe.structures
         elif stage == "split":
             structures = [recipe.split.benchmark]
         elif stage in ("clean", "train"):
-            config = training_config(recipe.train if stage == "train" else recipe.clean.training, "")
+            config = training_config(
+                recipe.train if stage == "train" else recipe.clean.training, ""
+            )
             choose_device(config.device)
-            structures, models = [config.replay], training_inputs(config)
-            models += model_files(recipe.clean.model) if stage == "clean" else []
+            structures, models = [config.replay, config.exclude], model_files(config.start)
+            if stage == "clean" and recipe.clean.model is not None:
+                load(recipe.clean.model, device="cpu", spin=recipe.spin)
+                models += model_files(recipe.clean.model)
         for path in filter(None, structures):
             structure_format(path)
         return [*filter(None, structures), *models]
@@ -148,39 +155,48 @@ class _Builder:
             written = write_structures(self._structures, self._generated())
             self._report(f"Wrote {count(written, 'structure')} to {self._structures}")
 
-        entries = [[x.model_dump(exclude={"parents"}) for x in e.chain()] for e in recipe.generate]
-        settings = [recipe.elements, recipe.seed, entries]
+        entries = [
+            [x.model_dump(exclude={"parents", "made"}) for x in e.chain()] for e in recipe.generate
+        ]
+        settings = [recipe.elements, recipe.seed, entries, list(map(stem, recipe.structures))]
         self._run("generate", work, settings, self._inputs["generate"], [self._structures])
 
     def _generated(self) -> Iterator[Atoms]:
         """Without repeats, and numbered so that subset and frame_id name one structure."""
         seen: set[bytes] = set()
         numbers: Counter[str] = Counter()
-        for done, entry in enumerate(self._recipe.generate):
+        sources: list[tuple[str, Iterable[Atoms]]] = [
+            *((entry.subset, self._named(entry)) for entry in self._recipe.generate),
+            *((str(path), read_structures(path)) for path in self._recipe.structures),
+        ]
+        for done, (name, structures) in enumerate(sources):
             before, repeats = len(seen), 0
-            with naming(entry.subset):
-                for atoms in self._made(entry):
-                    if (key := geometry_identity(Frame.of(atoms))) in seen:
-                        repeats += 1
-                        continue
-                    seen.add(key)
-                    atoms.info["frame_id"] = numbers[atoms.info["subset"]]
-                    numbers[atoms.info["subset"]] += 1
-                    yield atoms
+            for index, atoms in enumerate(structures):
+                if (key := frame_identity(name, index, atoms)) in seen:
+                    repeats += 1
+                    continue
+                seen.add(key)
+                subset = str(atoms.info.setdefault("subset", stem(Path(name))))
+                atoms.info["frame_id"] = numbers[subset]
+                numbers[subset] += 1
+                yield atoms
             note = f", and {count(repeats, 'repeat')} left out" if repeats else ""
-            self._report(f"{entry.subset}: {len(seen) - before:,}{note}")
-            self._progress((done + 1) / len(self._recipe.generate))
+            self._report(printable(f"{name}: {len(seen) - before:,}{note}"))
+            self._progress((done + 1) / len(sources))
+
+    def _named(self, entry: Structures) -> Iterator[Atoms]:
+        with naming(entry.subset):
+            yield from self._made(entry)
 
     def _made(self, entry: Structures) -> Iterator[Atoms]:
-        parents = entry.parents
         return generate(
             entry.subset,
-            elements=entry.elements or self._recipe.elements,
-            parents=self._made(parents) if isinstance(parents, Structures) else parents,
+            elements=self._recipe.elements_of(entry),
+            parents=self._made(entry.made) if entry.made else entry.parents,
             count=entry.count,
             seed=self._recipe.seed if entry.seed is None else entry.seed,
             report=self._report,
-            **(entry.model_extra or {}),
+            **entry.settings,
         )
 
     def label(self) -> None:
@@ -237,8 +253,10 @@ class _Builder:
         options = dict(self._recipe.clean)
         if level.head:
             options = {"max_force": options["max_force"], "llpr": False}
-        elif options["llpr"] and options["model"] is None:
-            options["training"] = {"seed": self._recipe.seed} | options["training"]
+        elif options["llpr"]:
+            options["spin"] = self._recipe.spin
+            if options["model"] is None:
+                options["training"] = {"seed": self._recipe.seed} | options["training"]
 
         def work() -> None:
             shown: dict[str, Any] = {"report": self._report, "progress": self._progress}
@@ -263,7 +281,10 @@ class _Builder:
 
     def train(self) -> None:
         model = self._folder / "model.safetensors"
-        options = {"seed": self._recipe.seed} | self._recipe.train
+        spin = self._recipe.spin
+        options = (
+            {"seed": self._recipe.seed} | ({"spin": True} if spin else {}) | self._recipe.train
+        )
         data, inputs = [], list(self._inputs["train"])
         for level, (protocol, _) in zip(self._recipe.label, self._protocols, strict=True):
             frames, validation, _ = self._parts(level)
@@ -287,14 +308,14 @@ class _Builder:
         outputs = [self._folder / "test.json", self._folder / "test.html"]
 
         def score() -> None:
-            potential = load(model, device=options.get("device"))
+            potential = load(model, device=options.get("device"), spin=spin)
             scores = evaluate(test, potential, by="subset", skip_unknown=True)
             scores.write_json(outputs[0])
             scores.write_report(outputs[1])
             self._report(f"{scores}\nWrote {outputs[0]} and {outputs[1]}")
 
         if test.stat().st_size:
-            self._run("test", score, None, [model, test], outputs)
+            self._run("test", score, spin, [model, test], outputs)
         else:
             for path in outputs:  # they would describe an earlier model
                 path.unlink(missing_ok=True)
@@ -306,5 +327,5 @@ def _step(stage: str, level: Level) -> str:
 
 def _portable(options: Mapping[str, Any]) -> dict[str, Any]:
     """Without the device, and the names of files, which count by their content."""
-    local = ("device", "from", "start", "replay", "benchmark", "path", "validation")
+    local = ("device", "from", "start", "replay", "exclude", "benchmark", "path", "validation")
     return {key: value for key, value in options.items() if key not in local}

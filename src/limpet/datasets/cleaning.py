@@ -27,6 +27,7 @@ from limpet.io.dataset import Dataset, open_dataset
 from limpet.io.labels import ATOMIZATION, LabelKeys
 from limpet.io.resumable import file_stamp
 from limpet.io.structures import frame_error, read_frames, read_structures, structure_format
+from limpet.network.spin import MODES
 from limpet.potential import Potential, load
 from limpet.training.sources import Frames
 
@@ -35,6 +36,7 @@ LEAST_FRAMES = 20
 FRAMES_PER_ELEMENT = 10  # with fewer, refitted offsets would absorb the errors themselves
 REPORT, SUMMARY = "report.html", "summary.json"
 _OTHER_ZERO = 2.0  # eV/atom of median error
+_OPPOSED = 1.0  # μB; smaller moments may merely be induced
 
 Name = str | os.PathLike[str]
 
@@ -45,6 +47,7 @@ def clean(
     *,
     rejected: Name | None = None,
     model: Any = None,
+    spin: str | None = None,
     max_force: float = MAX_FORCE,
     sigmas: float = SIGMAS,
     llpr: bool = True,
@@ -56,20 +59,21 @@ def clean(
     """Copy the frames that pass the force filter and LLPR's to `output`, the rest to `rejected`.
 
     `model` is a name, a file or what `limpet.load` returns. Without one, a preliminary model is
-    trained, with the options of `limpet.train` in `training`. `progress` gets the share done.
+    trained, with the options of `limpet.train` in `training`; `spin` makes it a spin model, and is
+    the mode that judges the frames. `progress` gets the share done.
     """
     source, output, keys = Path(source), Path(output), keys or LabelKeys()
     rejected = Path(rejected or output.parent / f"{stem(output)}.rejected.xyz")
     folder = output.parent / f"{stem(output)}.cleaning"
-    check_settings(max_force, sigmas, llpr, model, training)
-    config = training_config(training or {}, "training options")
+    check_settings(max_force, sigmas, llpr, model, training, spin)
+    config = training_config(training or {}, "training options", spin)
     structure_format(source)
     check_outputs([output, rejected], [source, *model_files(model)])
     check_folder(folder)
     if any(folder.resolve() in path.resolve().parents for path in (source, rejected)):
         raise LimpetError(f"{folder} is for limpet's own files; name others outside it")
 
-    stamp, potential = file_stamp(source), None if model is None else as_potential(model)
+    stamp, potential = file_stamp(source), None if model is None else as_potential(model, spin)
     kind = potential.head.energy_kind if potential else None
     dataset = open_dataset(source, keys, None if kind is None else kind == ATOMIZATION)
     for line in dataset.summary:
@@ -99,7 +103,7 @@ def clean(
                 path = train_preliminary(
                     frames, keys, config, folder, steps, report, lambda x: progress(begun * x)
                 )
-                potential = load(path, device=config.device)
+                potential = load(path, device=config.device, spin=spin)
             errors[judged.indices], spreads[judged.indices] = _judge(
                 potential, judged, warnings, lambda x: progress(begun + (1 - begun) * x)
             )
@@ -129,12 +133,16 @@ def clean(
     return result
 
 
-def check_settings(max_force: float, sigmas: float, llpr: bool, model: Any, training: Any) -> None:
+def check_settings(
+    max_force: float, sigmas: float, llpr: bool, model: Any, training: Any, spin: str | None = None
+) -> None:
     for name, value in (("--max-force", max_force), ("--sigmas", sigmas)):
         if not isinstance(value, Real) or not 0 < value < math.inf:
             raise LimpetError(f"{name} must be a number above 0, not {value!r}")
-    if not llpr and (model is not None or training):
+    if not llpr and (model is not None or training or spin):
         raise LimpetError("without the LLPR filter, no model is used or trained")
+    if spin is not None and spin not in MODES:
+        raise LimpetError(f"spin must be one of {', '.join(MODES)}, not {spin!r}")
     if model is not None and training:
         raise LimpetError("give either a model, or options for training a preliminary one")
 
@@ -176,6 +184,11 @@ def _judge(
             f"the labels are {theory}, but the model is {potential.head.theory}, so frames may be "
             "rejected where the two differ"
         )
+    if potential.spin is None and (opposed := _with_opposed_moments(frames)):
+        warnings.append(
+            f"the model cannot see the opposed site moments of {count(opposed, 'frame')}, which "
+            "may be rejected for their ordering; a spin model (--spin given) can"
+        )
     with closing(read_structures(dataset.name)) as structures:
         chosen = (pair for pair in enumerate(structures) if pair[0] in wanted)
         energies, features = featurize(
@@ -197,6 +210,12 @@ def _judge(
             "zero, or train a model for longer"
         )
     return errors, outliers.calibrated_sigmas(features, errors)
+
+
+def _with_opposed_moments(frames: Frames) -> int:
+    moments = frames.dataset.moments[frames.atom_rows()]
+    up, down = (np.logical_or.reduceat(x > _OPPOSED, frames.firsts) for x in (moments, -moments))
+    return int((up & down).any(axis=1).sum())
 
 
 def _marked(result: Cleaning) -> Iterator[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from limpet.checkpoints import load_model
 from limpet.datasets.copying import texts_of, write_copies
 from limpet.datasets.features import model_files
 from limpet.datasets.outliers import compositions, without_offsets
@@ -15,6 +16,7 @@ from limpet.datasets.steps import Steps
 from limpet.errors import LimpetError
 from limpet.io.labels import LabelKeys
 from limpet.io.resumable import file_stamp
+from limpet.io.structures import frame_error
 from limpet.training.checks import check_geometries
 from limpet.training.config import Config, make_config
 from limpet.training.run import train
@@ -27,15 +29,19 @@ _WATCHED_FRAMES = 60
 _ABSURD = 40.0  # eV/atom from the element offsets; training would stop at such a label
 
 
-def training_config(options: Mapping[str, Any], origin: str) -> Config:
+def training_config(options: Mapping[str, Any], origin: str, spin: str | None = None) -> Config:
     """Check the options of a run whose data and output limpet supplies."""
     if fixed := sorted(options.keys() & {"data", "output", "validation_fraction"}):
         raise LimpetError(f"{origin}: {fixed[0]} cannot be chosen here")
+    if spin is not None:
+        options = {"spin": True, **options}
+        if not options["spin"]:
+            raise LimpetError(f"{origin}: the mode {spin!r} needs a spin model")
     return make_config({**options, "data": "data.xyz", "output": MODEL}, origin)
 
 
 def training_inputs(config: Config) -> list[Path]:
-    return [*model_files(config.start), *([config.replay] if config.replay else [])]
+    return [*model_files(config.start), *filter(None, (config.replay, config.exclude))]
 
 
 def train_preliminary(
@@ -56,7 +62,11 @@ def train_preliminary(
     model, files = folder / MODEL, [folder / "train.xyz.gz", folder / "watched.xyz.gz"]
 
     def work() -> None:
-        check_geometries(frames)  # here, its errors name the user's own frames
+        check_geometries(frames)  # here, the errors name the user's own frames
+        if config.spin or (config.start and load_model(config.start).spin):
+            missing = np.isnan(dataset.moments[dataset.starts[frames.indices], 0])
+            for frame in frames.indices[missing]:
+                raise frame_error(source, frame, "it has no site moments, which spins need")
         left = without_offsets(
             compositions(frames), dataset.energies[frames.indices] / frames.sizes
         )
@@ -78,7 +88,7 @@ def train_preliminary(
             report(line)
 
     inputs = [source, *training_inputs(config)]
-    ignored = dict.fromkeys(("device", "start", "replay"))
+    ignored = dict.fromkeys(("device", "start", "replay", "exclude"))
     settings = [options | ignored, asdict(keys), frames.indices.tolist()]
     if not steps.run("preliminary model", work, settings, inputs, [model]):
         report(f"Using {model}, which an earlier run trained")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
 from pydantic import (
@@ -24,9 +24,11 @@ from limpet.datasets.generation import choose
 from limpet.datasets.preliminary import training_config
 from limpet.errors import LimpetError
 from limpet.labelling.run import MAX_WORKERS, PROGRAMS
-from limpet.training.config import Positive, _Loader
+from limpet.labelling.settings import _Loader as SettingsLoader
+from limpet.training.config import Positive
+from limpet.training.config import _Loader as TrainingLoader
 
-MAX_BYTES = 1_000_000
+MAX_BYTES = 100_000
 
 
 def _anchored(path: Path, info: ValidationInfo) -> Path:
@@ -42,7 +44,7 @@ def _model(name: Any, info: ValidationInfo) -> Any:
 
 def _with_paths(options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
     """For the options that are another command's."""
-    paths = {k: x for k, x in options.items() if k in ("replay", "species_dir") and x}
+    paths = {k: x for k, x in options.items() if k in ("replay", "exclude", "species_dir") and x}
     options = options | {key: _anchored(Path(str(x)), info) for key, x in paths.items()}
     return options | {key: _model(options[key], info) for key in options.keys() & {"from", "start"}}
 
@@ -53,7 +55,8 @@ def _listed(value: Any) -> Any:
 
 def _symbols(value: Any) -> Any:
     # YAML reads nobelium as false.
-    return value and ",".join("No" if x is False else str(x) for x in _listed(value))
+    symbols = ("No" if x is False else str(x) for x in _listed(value))
+    return None if value is None else ",".join(symbols)
 
 
 File = Annotated[Path, AfterValidator(_anchored)]
@@ -65,31 +68,50 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    NAMED_BY: ClassVar[str | None] = None  # the key that a section of one word gives
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, entry: Any) -> Any:
+        """A key with nothing after it has its default."""
+        if isinstance(entry, Mapping):
+            return {key: value for key, value in entry.items() if value is not None}
+        return {cls.NAMED_BY: entry} if cls.NAMED_BY else entry
 
 
 class Structures(_Section):
     """One call of `generate`. Further keys are the subset's settings."""
 
     model_config = ConfigDict(extra="allow")
+    NAMED_BY = "subset"
 
     subset: str
-    parents: "File | Structures | None" = None
+    parents: File | None = None
+    made: "Structures | None" = Field(None, alias="from")  # in place of `parents`
+    required: Elements = None
     elements: Elements = None  # None: the recipe's
     count: int | None = None
     seed: Seed | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_name(cls, entry: Any) -> Any:
-        return {"subset": entry} if isinstance(entry, str) else entry
+    @model_validator(mode="after")
+    def _check_parents(self) -> Self:
+        if self.parents and self.made:
+            raise ValueError("give parents or from, not both")
+        return self
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"required": self.required, **(self.model_extra or {})}
 
     def chain(self) -> list["Structures"]:
         """Itself, and the entries that make its parents."""
-        return [self, *(self.parents.chain() if isinstance(self.parents, Structures) else [])]
+        return [self, *(self.made.chain() if self.made else [])]
 
 
 class Level(_Section):
     """One level of theory."""
+
+    NAMED_BY = "with"
 
     method: ModelName = Field(alias="with")
     settings: Passed = {}
@@ -101,11 +123,6 @@ class Level(_Section):
     max_failed: float = Field(0.5, ge=0, le=1)  # the share of failures that the build goes on with
     head: str | None = Field(None, pattern=r"^[a-z0-9_+-]{1,40}$")  # of all levels but the first
     keep_head: bool = True
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_name(cls, entry: Any) -> Any:
-        return entry if isinstance(entry, Mapping) else {"with": entry}
 
 
 class Clean(_Section):
@@ -129,7 +146,9 @@ class Recipe(_Section):
     output: File | None = None
     elements: Elements = None
     seed: Seed = 0
-    generate: Annotated[list[Structures], BeforeValidator(_listed), Field(min_length=1)]
+    spin: Literal["given", "predicted", "relaxed"] | None = None
+    generate: Annotated[list[Structures], BeforeValidator(_listed)] = []
+    structures: Annotated[list[File], BeforeValidator(_listed)] = []  # taken as they are
     label: Annotated[list[Level], BeforeValidator(_listed), Field(min_length=1)]
     clean: Clean = Clean()
     split: Split = Split()
@@ -138,25 +157,32 @@ class Recipe(_Section):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         """Each step's own checks. Their errors pass through pydantic as they are."""
+        if not (self.generate or self.structures):
+            raise ValueError("it needs subsets under generate, or files under structures")
         for number, last in enumerate(self.generate):
             for entry in last.chain():
                 with naming(f"generate.{number}"):
-                    elements, settings = entry.elements or self.elements, entry.model_extra or {}
-                    choose(entry.subset, elements, entry.parents is not None, entry.count, settings)
+                    elements, derived = self.elements_of(entry), bool(entry.parents or entry.made)
+                    choose(entry.subset, elements, derived, entry.count, entry.settings)
         first, *heads = (level.head for level in self.label)
         if first or not self.label[0].keep_head:
             raise ValueError("the first level of theory has the default head, which is kept")
         if None in heads or "replay" in heads or len(set(heads)) < len(heads):
-            raise ValueError("each further level of theory needs a head of its own, as in head: pbe")
+            raise ValueError(
+                "each further level of theory needs a head of its own, as in head: pbe"
+            )
         with naming("clean"):
             cleaning.check_settings(**dict(self.clean))
-            training_config(self.clean.training, "training")
+            training_config(self.clean.training, "training", self.spin)
         with naming("split"):
             splitting.check_settings(
                 self.split.fractions, self.seed, self.split.benchmark, self.split.drop_shared
             )
-        training_config(self.train, "train")
+        training_config(self.train, "train", self.spin)
         return self
+
+    def elements_of(self, entry: Structures) -> str | None:
+        return self.elements if entry.elements is None else entry.elements
 
 
 @contextmanager
@@ -167,20 +193,20 @@ def naming(place: str) -> Iterator[None]:
         raise LimpetError(f"{place}: {error}") from error
 
 
-class _PlainLoader(_Loader):
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):  # nested, a few of them stand for gigabytes
-            raise yaml.YAMLError("aliases are not supported")
-        return super().compose_node(parent, index)
+class _RecipeLoader(SettingsLoader, TrainingLoader):
+    """Reads each section as its own command would: no aliases, no repeated keys, and 1e-4."""
 
 
-def read_recipe(source: str | os.PathLike[str] | Mapping[str, Any]) -> Recipe:
+def read_recipe(
+    source: str | os.PathLike[str] | Mapping[str, Any], spin: str | None = None
+) -> Recipe:
     """Paths in a file count from its folder. No file that the recipe names is opened."""
     path = None if isinstance(source, Mapping) else Path(source)
     with naming(str(path or "the recipe")):
         options = source if path is None else _parse(path)
         if not isinstance(options, Mapping):
             raise LimpetError("expected keys and values, such as `label: pyscf`")
+        options = {**options, "spin": spin or options.get("spin")}
         try:
             return Recipe.model_validate(options, context={"folder": path.parent if path else ""})
         except ValidationError as error:
@@ -191,7 +217,7 @@ def _parse(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise LimpetError(f"it is no recipe: it has over {MAX_BYTES:,} bytes")
-        return yaml.load(path.read_bytes(), _PlainLoader)
+        return yaml.load(path.read_bytes(), _RecipeLoader)
     except OSError as error:
         raise LimpetError(error.strerror) from None
     except (yaml.YAMLError, RecursionError) as error:

@@ -13,12 +13,9 @@ from ase import Atoms
 from scipy.linalg import solve_triangular
 
 from limpet.datasets.copying import check_outputs, texts_of, write_copies
-from limpet.datasets.features import as_potential, featurize, model_files
+from limpet.datasets.features import as_potential, featurize, frame_identity, model_files
 from limpet.errors import LimpetError, ModelError
 from limpet.graph.geometry import Floats
-from limpet.io.frame import Frame
-from limpet.io.identity import identity
-from limpet.io.moments import find_moments
 from limpet.io.resumable import file_stamp
 from limpet.io.structures import count_structures, read_structures, structure_format
 
@@ -43,12 +40,14 @@ def select(
     output: Name | None = None,
     *,
     rest: Name | None = None,
+    spin: str | None = None,
     progress: Callable[[float], None] = lambda done: None,
 ) -> Selection:
     """Pick `count` frames, each the one whose label would most lower LLPR's variance over the pool.
 
-    `model` is a name, a file or what `limpet.load` returns. From a file, the picks are copied to
-    `output`, and the other frames to `rest`. `progress` gets the share done.
+    `model` is a name, a file or what `limpet.load` returns, and `spin` a spin model's mode. From a
+    file, the picks are copied to `output`, and the other frames to `rest`. `progress` gets the
+    share done.
     """
     if not isinstance(count, int | np.integer) or not 1 <= count <= MAX_COUNT:
         raise LimpetError(f"--count must be a whole number from 1 to {MAX_COUNT:,}, not {count!r}")
@@ -66,7 +65,7 @@ def select(
         name, size = "the pool", len(structures)
     if size is not None and count > size:
         raise LimpetError(f"{name}: --count is {count:,}, but it has {size:,} frames")
-    potential = as_potential(model)
+    potential = as_potential(model, spin)
     if (uncertainty := potential.head.uncertainty) is None:
         raise ModelError(f"{potential.model.name} has no uncertainty: `limpet calibrate` adds one")
 
@@ -74,12 +73,16 @@ def select(
 
     def numbered() -> Iterator[tuple[int, Atoms]]:
         for index, atoms in enumerate(structures):
-            firsts.setdefault(identity(Frame.of(atoms), find_moments(atoms)), index)
+            firsts.setdefault(frame_identity(name, index, atoms), index)
             yield index, atoms
 
-    _, features = featurize(potential, numbered(), name, lambda n: progress(0.8 * n / (size or np.inf)))
+    _, features = featurize(
+        potential, numbered(), name, lambda n: progress(0.8 * n / (size or np.inf))
+    )
     if count > len(firsts):
-        raise LimpetError(f"{name}: --count is {count:,}, but it has {len(firsts):,} distinct frames")
+        raise LimpetError(
+            f"{name}: --count is {count:,}, but it has {len(firsts):,} distinct frames"
+        )
     distinct = np.array(list(firsts.values()))
     whitened = solve_triangular(uncertainty.cholesky.numpy(), features.T, lower=True).T
     sigmas = uncertainty.multiplier * np.linalg.norm(whitened, axis=1)
