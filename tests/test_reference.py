@@ -25,16 +25,16 @@ TOLERANCES = {
 }
 
 
-def check_answers(folder, name, dtype):
+def check_answers(folder, name, dtype, device="cpu"):
     answers = json.loads((folder / f"{name}.json").read_text())
     known = named_structures(folder)
     structures = [known[key] for key in answers]
     for atoms, answer in zip(structures, answers.values(), strict=True):
         atoms.info |= {key: answer.pop(key) for key in ("charge", "spin") if key in answer}
     model, tolerances = load_model(folder / f"{name}.ckpt"), TOLERANCES[dtype]
-    predictions = {False: limpet.load(model, device="cpu", dtype=dtype).predict(structures)}
+    predictions = {False: limpet.load(model, device=device, dtype=dtype).predict(structures)}
     if any("direct_forces" in answer for answer in answers.values()):
-        direct = limpet.load(model, device="cpu", dtype=dtype, direct=True)
+        direct = limpet.load(model, device=device, dtype=dtype, direct=True)
         predictions[True] = direct.predict(structures)
     for n, (structure, answer) in enumerate(answers.items()):
         for key, expected in answer.items():

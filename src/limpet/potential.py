@@ -31,6 +31,7 @@ from limpet.network.spin import MODES
 from limpet.prediction import ENSEMBLE_EXTRAS, EXTRAS, Couplings, Prediction
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
+DEVICE_TYPES = ("cpu", "cuda")
 BATCH_ATOMS = 1_000  # structures are evaluated together up to this size
 _MOMENT_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-8}  # eV/μB
 
@@ -81,7 +82,7 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     if device is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     name, _, number = str(device).partition(":")
-    if name not in ("cpu", "cuda") or (number and not number.isdecimal()):
+    if name not in DEVICE_TYPES or (number and not number.isdecimal()):
         raise LimpetError(f"device must be cpu, cuda or cuda:N, not {device!r}")
     if name == "cuda" and int(number or 0) >= torch.cuda.device_count():
         raise LimpetError(f"PyTorch finds no GPU for the device {device!r}")
@@ -143,7 +144,9 @@ class Potential:
             self._spins = SpinModes(model, self.spin, spins, _MOMENT_TOLERANCES[dtype])
         self._llpr = None if self.head.uncertainty is None else LLPR(self.head.uncertainty)
         self._indexer = Indexer(model, self.head_name)
-        self._find_pairs = PairFinder(model.reach)
+        # The plain network measures its own pairs, but the other terms take the host's distances.
+        is_alone = self.spin is None and model.zbl_radii is None
+        self._find_pairs = PairFinder(model.reach, measure=device.type == "cpu" or not is_alone)
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:

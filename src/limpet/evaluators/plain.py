@@ -1,28 +1,45 @@
 """The network under PyTorch's autograd: for float64, for GPUs, and as the reference."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from limpet.errors import StructureError
 from limpet.evaluators.base import Evaluation, Seeds, cutoffs_of, split_blocks
-from limpet.graph.cutoffs import atomic_radii, edge_weights
-from limpet.graph.edges import refuse_too_many
 from limpet.graph.geometry import Floats, Integers
-from limpet.graph.pairs import Pairs, centers_of, vectors_of
+from limpet.graph.pairs import Pairs
+from limpet.graph.placed import PlacedPairs, recomputed, sum_over_pairs
 from limpet.kernels.ops import Index
 from limpet.kernels.plain import PlainOps
+from limpet.kernels.transfer import to_device
 from limpet.network.pet import PET, REVERSE, Feature
 
 # Edges times layer width in one block; about 0.5 GB of activations in float32.
 BLOCK_NUMBERS = 2**22
+_FEWEST_NUMBERS = 2**14
+_ACTIVATIONS = 32  # for each of those numbers
+_BLOCK_SHARE = 0.2  # of a GPU's memory; the rest is for the pairs and for what the stages hand on
+_NUMBERS_PER_PAIR = 8  # what the adaptive cutoff costs, in the same unit
+
+
+def free_bytes(device: torch.device) -> float | None:
+    """What this process can still get of a GPU's memory."""
+    if device.type != "cuda":
+        return None
+    with torch.cuda.device(device):
+        free, total = torch.cuda.mem_get_info()
+        allowed = total * torch.cuda.get_per_process_memory_fraction()
+        return min(free + torch.cuda.memory_reserved(), allowed) - torch.cuda.memory_allocated()
 
 
 def run_network(
     network: PET,
-    edge_counts: Tensor,
+    edge_counts: NDArray[np.integer],
     reverses: Tensor,
     geometry: Tensor,
     weights: Tensor,
@@ -31,14 +48,14 @@ def run_network(
 ) -> dict[str, Tensor]:
     """Each target's (atoms, features). With several blocks, the backward pass recomputes each."""
     atom_sizes = [last - first for first, last in pairwise(bounds)]
-    counts = edge_counts.split(atom_sizes)
+    counts, device = np.split(edge_counts, bounds[1:-1]), geometry.device
     edge_sizes = [int(part.sum()) for part in counts]
     index_parts = {
         name: index.split(edge_sizes if name == "neighbor_element" else atom_sizes)
         for name, index in indices.items()
     }
     blocks = [
-        (PlainOps(counts[n], {name: parts[n] for name, parts in index_parts.items()}), *inputs)
+        (PlainOps(counts[n], {name: x[n] for name, x in index_parts.items()}, device), *inputs)
         for n, inputs in enumerate(
             zip(geometry.split(edge_sizes), weights.split(edge_sizes), strict=True)
         )
@@ -47,28 +64,37 @@ def run_network(
     features: dict[Feature, Tensor] = {}
     for stage in range(network.num_stages):
         calls = [(stage, *block, values) for block, values in zip(blocks, received, strict=True)]
-        if len(blocks) > 1 and torch.is_grad_enabled():
-            from torch.utils.checkpoint import checkpoint
-
-            results = [checkpoint(network.stage, *call, use_reentrant=False) for call in calls]
+        if len(blocks) > 1:
+            results = [recomputed(network.stage, *call) for call in calls]
         else:
             results = [network.stage(*call) for call in calls]
         received = [handed for handed, _ in results]
         if REVERSE in received[0]:
-            exchanged = torch.cat([handed[REVERSE] for handed in received])[reverses]
+            exchanged = _joined([handed[REVERSE] for handed in received]).index_select(0, reverses)
             for handed, part in zip(received, exchanged.split(edge_sizes), strict=True):
                 handed[REVERSE] = part
-        features |= {key: torch.cat([made[key] for _, made in results]) for key in results[0][1]}
+        features |= {key: _joined([made[key] for _, made in results]) for key in results[0][1]}
     return {
         target: torch.cat([features[key] for key in sorted(features) if key.target == target], 1)
         for target in network.targets
     }
 
 
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
 class PlainEvaluator:
+    """One instance serves one call at a time, as it keeps the pair list on the device."""
+
     def __init__(self, network: PET, dtype: torch.dtype, device: torch.device) -> None:
         self._network, self._dtype, self._device = network, dtype, device
         self._cutoffs = cutoffs_of(network.hypers)
+        self._placed: PlacedPairs | None = None
+        self._gpu_numbers = None
+        if (room := free_bytes(device)) is not None:
+            numbers = _BLOCK_SHARE * room / (_ACTIVATIONS * dtype.itemsize)
+            self._gpu_numbers = max(int(numbers), _FEWEST_NUMBERS)
 
     def evaluate(
         self,
@@ -78,8 +104,18 @@ class PlainEvaluator:
         magnitudes: Floats | None = None,
     ) -> Evaluation:
         full_precision = torch.autocast(self._device.type, enabled=False)
-        with full_precision, torch.inference_mode(False), torch.set_grad_enabled(seeds is not None):
+        with (
+            full_precision,
+            torch.inference_mode(False),
+            torch.set_grad_enabled(seeds is not None),
+            suppress(torch.OutOfMemoryError),  # whose traceback would hold on to the memory
+        ):
             return self._evaluate(pairs, indices, seeds, magnitudes)
+        self._placed = None
+        raise StructureError(
+            f"{len(pairs.points):,} atoms do not fit into the free memory of {self._device}; "
+            "use the device cpu, or fewer atoms"
+        )
 
     def _evaluate(
         self,
@@ -88,52 +124,39 @@ class PlainEvaluator:
         seeds: Seeds | None,
         magnitudes: Floats | None = None,
     ) -> Evaluation:
-        def tensor(array: np.ndarray) -> Tensor:
-            return torch.as_tensor(array, device=self._device)
-
-        atoms, everything = len(pairs.points), np.arange(len(pairs.distances))
-        owners = centers_of(pairs, everything)
-        vectors = tensor(vectors_of(pairs, everything, owners)).requires_grad_(seeds is not None)
-        centers, neighbors = tensor(owners), tensor(pairs.neighbors).long()
-        distances = vectors.norm(dim=1)
-        radii = atomic_radii(distances, centers, atoms, self._cutoffs)
-        pair_radii = (radii[centers] + radii[neighbors]) / 2
-        # The list's own distances are exactly symmetric, so every edge keeps its reverse.
-        kept = torch.nonzero(tensor(pairs.distances) <= pair_radii)[:, 0]
-        counts = torch.bincount(centers[kept], minlength=atoms)
-        refuse_too_many(counts.cpu().numpy(), pairs.structure_of_atom)
-
-        rows = {name: tensor(index) for name, index in indices.items()}
-        rows["neighbor_element"] = rows["element"][neighbors[kept]]
-        edge_starts = np.concatenate([[0], counts.cumsum(0).cpu().numpy()])
-        inputs, columns = [vectors], [vectors[kept], distances[kept, None]]
+        device, dtype, derivatives = self._device, self._dtype, seeds is not None
+        if self._placed is None or not self._placed.holds(pairs):
+            self._placed = None  # so that two lists are never in memory at once
+            self._placed = PlacedPairs(pairs, device)
+        placed, size = self._placed, self._gpu_numbers or BLOCK_NUMBERS
+        vectors = placed.vectors(pairs).requires_grad_(derivatives)
+        edges = placed.select(
+            pairs, vectors, self._cutoffs, split_blocks(pairs.starts, size // _NUMBERS_PER_PAIR)
+        )
+        rows = {name: to_device(index, device) for name, index in indices.items()}
+        rows["neighbor_element"] = rows["element"].index_select(0, edges.neighbors)
+        inputs, columns = [vectors], [edges.geometry]
         if magnitudes is not None:
-            inputs.append(tensor(magnitudes).requires_grad_(seeds is not None))
-            columns += [inputs[1][centers[kept]], inputs[1][neighbors[kept]]]
+            inputs.append(to_device(magnitudes, device).requires_grad_(derivatives))
+            columns += [inputs[1].index_select(0, end) for end in (edges.centers, edges.neighbors)]
         features = run_network(
             self._network,
-            counts,
-            torch.searchsorted(kept, tensor(pairs.mirrors)[kept].long()),
-            torch.cat(columns, dim=1).to(self._dtype),
-            edge_weights(distances[kept], pair_radii[kept], self._cutoffs)[:, None].to(self._dtype),
+            np.diff(edges.starts),
+            edges.reverses,
+            torch.cat(columns, dim=1).to(dtype),
+            edges.weights.to(dtype),
             rows,
-            split_blocks(edge_starts, BLOCK_NUMBERS // max(self._network.hypers.d_pet, 64)),
+            split_blocks(edges.starts, size // max(self._network.hypers.d_pet, 64)),
         )
-        arrays = {target: values.detach().cpu().numpy() for target, values in features.items()}
-        if seeds is None:
-            return Evaluation(arrays)
-
-        cotangents = [tensor(seed).to(self._dtype) for seed in seeds.values()]
-        gradient, *others = torch.autograd.grad([features[t] for t in seeds], inputs, cotangents)
-        forces, virials = sum_over_pairs(atoms, centers, neighbors, vectors.detach(), gradient)
-        return Evaluation(arrays, *(x.cpu().numpy() for x in (forces, virials, *others)))
-
-
-def sum_over_pairs(
-    atoms: int, centers: Tensor, neighbors: Tensor, vectors: Tensor, gradient: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Forces and per-atom virials from an energy's gradient by pair vectors."""
-    forces = vectors.new_zeros(atoms, 3).index_add(0, centers, gradient)
-    outer = gradient[:, :, None] * vectors[:, None, :]
-    virials = vectors.new_zeros(atoms, 3, 3).index_add(0, centers, outer)
-    return forces.index_add(0, neighbors, -gradient), virials
+        gradients: list[Tensor] = []
+        if seeds is not None:
+            cotangents = [to_device(seed, device, dtype) for seed in seeds.values()]
+            first, *others = torch.autograd.grad([features[t] for t in seeds], inputs, cotangents)
+            ends = placed.centers, placed.neighbors
+            gradients += [
+                *sum_over_pairs(len(pairs.points), *ends, vectors.detach(), first),
+                *others,
+            ]
+        # Only now that all the work is queued does the host wait for it.
+        arrays = {target: values.numpy(force=True) for target, values in features.items()}
+        return Evaluation(arrays, *(x.numpy(force=True) for x in gradients))

@@ -25,6 +25,7 @@ from limpet.kernels.fused.tangents import Tangents, tangent_name
 from limpet.kernels.fused.tape import Use
 from limpet.kernels.ops import Index
 from limpet.kernels.threads import share, thread_count
+from limpet.kernels.transfer import to_device
 from limpet.network.pet import PET
 
 _GRADIENTS = "gradients of the weights"
@@ -41,16 +42,10 @@ def plain_outputs(
 ) -> Outputs:
     """By double backward, on any device. `seeds` are (atoms, features) for each target."""
     device, dtype, learning = seeds[0].device, seeds[0].dtype, torch.is_grad_enabled()
-    rows = {name: torch.as_tensor(index, device=device) for name, index in indices.items()}
-    rows["neighbor_element"] = torch.as_tensor(indices["element"][edges.neighbors], device=device)
-    counts, reverses = (
-        torch.as_tensor(array, device=device).long()
-        for array in (np.diff(edges.starts), edges.reverses)
-    )
-    inputs = [
-        torch.tensor(array, device=device, dtype=dtype, requires_grad=True)
-        for array in (edges.geometry, edges.weights)
-    ]
+    rows = {name: to_device(index, device) for name, index in indices.items()}
+    rows["neighbor_element"] = to_device(indices["element"][edges.neighbors], device)
+    counts, reverses = np.diff(edges.starts), to_device(edges.reverses, device).long()
+    inputs = [to_device(x, device, dtype).requires_grad_() for x in (edges.geometry, edges.weights)]
     with torch.enable_grad():
         made = run_network(network, counts, reverses, inputs[0], inputs[1], rows, [0, len(counts)])
         features = list(made.values())

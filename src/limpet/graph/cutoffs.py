@@ -78,11 +78,11 @@ def _solver_radii(
     limit, width = cutoffs.radius, cutoffs.adaptive_width
 
     def excess(c: Tensor) -> Tensor:
-        shares = bump((r - c[centers]) / width + 1)
+        shares = bump((r - c.index_select(0, centers)) / width + 1)
         return (wanted * (c / limit) ** 3 - wanted).index_add(0, centers, shares)
 
     def slope(c: Tensor) -> Tensor:
-        shares = -bump_slope((r.detach() - c[centers]) / width + 1) / width
+        shares = -bump_slope((r.detach() - c.index_select(0, centers)) / width + 1) / width
         return (3 * wanted * c**2 / limit**3).index_add(0, centers, shares)
 
     with torch.no_grad():

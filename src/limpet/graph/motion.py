@@ -8,15 +8,38 @@ from torch import Tensor
 
 from limpet.graph.edges import Edges, forces_and_virials
 from limpet.graph.pairs import Pairs, over_atoms, pair_vector
+from limpet.graph.placed import PlacedPairs, sum_over_pairs
 from limpet.kernels.jit import compiled
+from limpet.kernels.transfer import to_device
 
 
 def differentiable_forces(
     pairs: Pairs, edges: Edges, geometry_g: Tensor, weights_g: Tensor
 ) -> tuple[Tensor, Tensor]:
     """`edges.forces_and_virials`, on tensors."""
-    forces, virials = _Forces.apply(pairs, edges, geometry_g.float().cpu(), weights_g.float().cpu())
+    if geometry_g.device.type != "cpu":
+        return plain_forces(pairs, edges, geometry_g, weights_g)
+    forces, virials = _Forces.apply(pairs, edges, geometry_g.float(), weights_g.float())
     return forces.to(geometry_g), virials.to(geometry_g)
+
+
+def plain_forces(
+    pairs: Pairs, edges: Edges, geometry_g: Tensor, weights_g: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same in plain PyTorch, on the gradients' device."""
+    device, dtype, atoms = geometry_g.device, geometry_g.dtype, len(pairs.points)
+    placed, kept = PlacedPairs(pairs, device), to_device(edges.pairs, device).long()
+    vectors = placed.vectors(pairs).to(dtype)
+    tapers_g = weights_g[:, 0] * to_device(edges.weight_slopes, device, dtype)
+    radii_g = tapers_g.new_zeros(atoms)
+    for end in (placed.centers, placed.neighbors):
+        radii_g = radii_g.index_add(0, end.index_select(0, kept), tapers_g, alpha=-0.5)
+    slopes = to_device(edges.radius_slopes, device, dtype)
+    lengths_g = radii_g.index_select(0, placed.centers) * slopes
+    lengths_g = lengths_g.index_add(0, kept, geometry_g[:, 3] + tapers_g)
+    gradient = (lengths_g / vectors.norm(dim=1))[:, None] * vectors
+    gradient = gradient.index_add(0, kept, geometry_g[:, :3])
+    return sum_over_pairs(atoms, placed.centers, placed.neighbors, vectors, gradient)
 
 
 class _Forces(torch.autograd.Function):

@@ -31,7 +31,7 @@ class Pairs(NamedTuple):
     points: Floats  # (atoms, 3): the wrapped positions
     lattices: Floats  # (structures, 3, 3)
     structure_of_atom: Integers
-    distances: Floats  # (pairs,); those beyond the radius belong to the skin
+    distances: Floats  # (pairs,), the skin's included; empty unless `measured`
 
 
 @helper
@@ -83,6 +83,20 @@ def _measure(first: int, last: int, pairs: Any) -> None:
         for pair in range(pairs.starts[atom], pairs.starts[atom + 1]):
             x, y, z = pair_vector(pairs, atom, pair)
             pairs.distances[pair] = np.sqrt(x * x + y * y + z * z)
+
+
+def measured(pairs: Pairs) -> Pairs:
+    """With their distances."""
+    distances, structures = np.empty(len(pairs.neighbors)), pairs.structure_of_atom
+    pairs = pairs._replace(distances=distances)
+    over_atoms(_measure, pairs)
+    if len(distances) and distances.min() < SAME_SPOT:
+        closest = np.array([distances.argmin()])
+        ends = np.concatenate([centers_of(pairs, closest), pairs.neighbors[closest]])
+        index = int(structures[ends[0]])
+        first, second = ends - np.searchsorted(structures, index)
+        raise StructureError(f"atoms {first} and {second} are on the same spot", index)
+    return pairs
 
 
 @compiled
@@ -158,26 +172,22 @@ class PairList:
         farthest = np.sqrt(np.einsum("ax,ax->a", moves, moves).max())
         return bool(shrinkage * self.radius - 2 * farthest >= cutoff)
 
-    def measure(self, geometry: Geometry) -> Pairs:
-        """The pairs in a geometry that this list covers."""
+    def place(self, geometry: Geometry) -> Pairs:
+        """The pairs in a geometry that this list covers, without their distances."""
         lattices, structures = self.bases @ geometry.cells, self.geometry.structure_of_atom
         points = geometry.positions - np.einsum("av,avx->ax", self.wraps, lattices[structures])
-        distances = np.empty(len(self.topology[1]))
-        pairs = Pairs(*self.topology, points, lattices, structures, distances)
-        over_atoms(_measure, pairs)
-        if len(distances) and distances.min() < SAME_SPOT:
-            closest = np.array([distances.argmin()])
-            index, first = geometry.locate(centers_of(pairs, closest)[0])
-            _, second = geometry.locate(pairs.neighbors[closest[0]])
-            raise StructureError(f"atoms {first} and {second} are on the same spot", index)
-        return pairs
+        return Pairs(*self.topology, points, lattices, structures, np.empty(0))
+
+    def measure(self, geometry: Geometry) -> Pairs:
+        return measured(self.place(geometry))
 
 
 class PairFinder:
     """Finds the pairs within `cutoff`, from its last list for as long as that holds them all."""
 
-    def __init__(self, cutoff: float) -> None:
-        self._cutoff = cutoff
+    def __init__(self, cutoff: float, measure: bool = True) -> None:
+        """Without `measure`, the distances are left to a device."""
+        self._cutoff, self._measure = cutoff, measure
         self._list: PairList | None = None
 
     def __call__(self, geometry: Geometry) -> Pairs:
@@ -186,7 +196,7 @@ class PairFinder:
             again = self._list and np.array_equal(self._list.geometry.starts, geometry.starts)
             self._list = None  # so that two lists are never in memory at once
             self._list = self._search(geometry, skin=bool(again))
-        return self._list.measure(geometry)
+        return self._list.measure(geometry) if self._measure else self._list.place(geometry)
 
     def _search(self, geometry: Geometry, skin: bool) -> PairList:
         if skin:

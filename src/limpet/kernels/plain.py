@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
 from limpet.kernels.ops import LAYER_NORM_EPSILON, SMALLEST_KEY_WEIGHT, HeadLayout, Index, Linear
+from limpet.kernels.transfer import CPU, to_device
 
 
 def _plus(x: Tensor, add: Tensor | None) -> Tensor:
@@ -21,18 +24,24 @@ def _inverse_spread(x: Tensor, centered: bool) -> Tensor:
 
 
 class PlainOps:
-    """The ops for a block whose atoms have `edge_counts` edges each, sorted by centre."""
+    """The ops for a block whose atoms have `edge_counts` edges each, sorted by centre.
 
-    def __init__(self, edge_counts: Tensor, indices: Mapping[Index, Tensor]) -> None:
-        self._indices = indices
-        self._atoms = len(edge_counts)
-        self._centers = torch.repeat_interleave(edge_counts)
-        first_edge = edge_counts.cumsum(0) - edge_counts
-        edges = torch.arange(len(self._centers), device=edge_counts.device)
+    The counts are on the host, so that no shape has to be fetched from the device.
+    """
+
+    def __init__(
+        self, edge_counts: ArrayLike, indices: Mapping[Index, Tensor], device: torch.device = CPU
+    ) -> None:
+        on_host = np.asarray(edge_counts, dtype=np.int64)
+        counts = to_device(on_host, device)
+        self._indices, self._atoms = indices, len(counts)
+        self._centers = torch.repeat_interleave(counts, output_size=int(on_host.sum()))
+        first_edge = counts.cumsum(0) - counts
+        edges = torch.arange(len(self._centers), device=device)
         # Attention pads every atom to one number of tokens, of which the centre is the first.
-        self._tokens = int(edge_counts.max()) + 1
-        center_slots = torch.arange(self._atoms, device=edge_counts.device) * self._tokens
-        edge_slots = center_slots[self._centers] + 1 + edges - first_edge[self._centers]
+        self._tokens = int(on_host.max()) + 1
+        center_slots = torch.arange(self._atoms, device=device) * self._tokens
+        edge_slots = (center_slots + 1 - first_edge).index_select(0, self._centers) + edges
         self._slots = torch.cat([center_slots, edge_slots])
 
     def lookup(self, table: Tensor, index: Index, add: Tensor | None = None) -> Tensor:

@@ -117,7 +117,7 @@ class Loop:
         sums = team.total(mine) + (mine - mine.detach())
         loss = self._objective.losses(sums).sum()
         (loss * team.size).backward()
-        if not (loss.isfinite() and self._optimizer.step(rate_share)):
+        if not self._optimizer.step(rate_share, loss):
             frames = "; ".join(
                 f"{dataset.name}, frames {', '.join(map(str, picks[picks[:, 0] == n, 1][:20]))}"
                 for n, dataset in enumerate(datasets)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -11,6 +12,7 @@ from limpet.evaluators.trainable import FusedOutputs, Outputs, plain_outputs
 from limpet.graph.edges import with_ends
 from limpet.graph.geometry import volumes
 from limpet.graph.motion import differentiable_forces
+from limpet.kernels.transfer import to_device
 from limpet.network.folding import Weights, apply
 from limpet.network.model import Model
 from limpet.network.pet import PET
@@ -59,8 +61,11 @@ class Objective(torch.nn.Module):
         if device.type == "cpu":
             self._outputs = FusedOutputs(self._fold()[0])
 
-    def _tensor(self, numbers: object) -> Tensor:
-        return torch.as_tensor(numbers, dtype=torch.float32, device=self._device)
+    def _tensor(self, numbers: ArrayLike) -> Tensor:
+        return to_device(numbers, self._device, torch.float32)
+
+    def _index(self, places: ArrayLike) -> Tensor:
+        return to_device(places, self._device, torch.int64)
 
     def _fold(self) -> tuple[PET, Weights]:
         weights = Weights(self._numbers.weights(self._numbers.learned), torch.float32, self._device)
@@ -70,7 +75,7 @@ class Objective(torch.nn.Module):
         assert batch.moments is not None and self._model.spin is not None
         rows = batch.indices["element"]
         scales = np.array([head.targets["spin"].scale for head in self._model.heads.values()])
-        channels = pad(weights.matrix("moment_embedder"), (1, 0), value=1.0)[rows]
+        channels = pad(weights.matrix("moment_embedder"), (1, 0), value=1.0)[self._index(rows)]
         moments, own = self._tensor(batch.moments.inputs), self._tensor(scales[heads, rows, None])
         return SpinTerms(batch.pairs, moments, channels, own, self._model.spin.cutoff)
 
@@ -104,8 +109,8 @@ class Objective(torch.nn.Module):
             of_centers, of_neighbors = ends_g.chunk(2, dim=1)
             magnitudes_g = ends_g.new_zeros(len(rows), MAGNITUDES).index_add(
                 0,
-                torch.as_tensor(edges.neighbors, device=self._device),
-                of_neighbors + of_centers[edges.reverses],
+                self._index(edges.neighbors),
+                of_neighbors + of_centers[self._index(edges.reverses)],
             )
             terms = spins.results(results.pop("spin"), magnitudes_g)
             results |= {name: value + results.get(name, 0) for name, value in terms.items()}
@@ -150,22 +155,22 @@ class Objective(torch.nn.Module):
         )
         virials = batch.virials.reshape(-1, 9) / sizes[:, None]
         core_virials = np.add.reduceat(core[2], firsts).reshape(-1, 9) / sizes[:, None]
-        shifts = (self._numbers.learned[OFFSET_SHIFTS] * self._shift_units)[atom_sources, rows]
+        shifts = self._numbers.learned[OFFSET_SHIFTS] * self._shift_units
+        shifts = shifts[self._index(atom_sources), self._index(rows)]
         pairs = {
             "energy": (means @ (results["energy"] + shifts[:, None]), (energies / sizes)[:, None]),
             "forces": (results["forces"], batch.forces - core[1]),
             "stress": (symmetric(results["stress"]), virials - core_virials),
         }
         if (direct := results.get("direct_forces")) is not None:
-            pairs["direct_forces"] = (direct - (means @ direct)[owners], batch.forces)
+            pairs["direct_forces"] = (direct - (means @ direct)[self._index(owners)], batch.forces)
         if (direct := results.get("direct_stress")) is not None:
             pairs["direct_stress"] = (symmetric(direct), virials)
         if batch.moments is not None:
             pairs |= self._spin_pairs(results, batch.moments)
 
         densities = sizes / np.maximum(volumes(geometry.cells), 1e-30)
-        sums = torch.zeros(len(self._factors), len(QUANTITIES), 3, dtype=torch.float64)
-        sums = sums.to(self._device)
+        sums = self._factors.new_zeros(*self._factors.shape, 3)
         for quantity, (predicted, labels) in pairs.items():
             row_heads = heads if quantity.endswith(("energy", "stress")) else heads[owners]
             units = densities if quantity.endswith("stress") else np.ones(len(labels))
@@ -188,7 +193,9 @@ class Objective(torch.nn.Module):
         penalties = errors.square().mean(dim=1)
         if not self._squared:  # of the whole vector or tensor, so that no direction is special
             penalties = (penalties + smoothing**2).sqrt() - smoothing
-        reported = errors.detach()[:, _VOIGT] if labels.shape[1] == 9 else errors.detach()
+        reported = (
+            errors.detach()[:, self._index(_VOIGT)] if labels.shape[1] == 9 else errors.detach()
+        )
         absolute = reported.abs().mean(dim=1) * self._tensor(units * known)
         columns = torch.stack([penalties, absolute, torch.ones_like(penalties)], dim=1)
         members = self._tensor((heads == np.arange(len(self._factors))[:, None]) & known)

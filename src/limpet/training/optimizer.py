@@ -79,10 +79,10 @@ class Optimizer:
         )
 
     @torch.no_grad()
-    def step(self, share: float) -> bool:
-        """Step at a share of the largest rate, unless the gradient is not finite: then False."""
+    def step(self, share: float, loss: Tensor) -> bool:
+        """Step at a share of the largest rate, unless loss or gradient is not finite: False."""
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, _LARGEST_GRADIENT, foreach=True)
-        if not norm.isfinite():
+        if not (norm.isfinite() & loss.isfinite()):  # a step's only wait for the device
             return False
         rate = share * self._settings.learning_rate
         for group in self._adam.param_groups:

@@ -1,0 +1,14 @@
+"""Arrays onto a device, without waiting for the work that is queued there."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+CPU = torch.device("cpu")
+
+
+def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """CUDA stages unpinned memory before the call returns, so `values` may change afterwards."""
+    tensor = torch.from_numpy(np.require(values, requirements="CW"))
+    return tensor.to(dtype=dtype).to(device, non_blocking=True)
