@@ -212,7 +212,7 @@ class Potential:
         assert batch.spins is not None
         pairs, (moments, result) = batch.pairs, batch.spins
         chosen, values = self._spins.evaluator.bonds(
-            pairs, batch.indices["element"], result.exchange
+            pairs, batch.indices["element"], moments, result.exchange
         )
         centers = centers_of(pairs, chosen)
         return Couplings(

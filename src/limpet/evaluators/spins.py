@@ -57,17 +57,21 @@ class SpinEvaluator:
         self._of_energy = _Readout(last, units, spin.OF_ENERGY)
         self._of_moments = _Readout(last, units, spin.OF_MOMENTS)
 
+    def _sources(self, rows: Integers, moments: Floats) -> Floats:
+        saturated = spin.saturation(moments, self._scales[rows]) * moments
+        return np.asarray(spin.sources(self._channels[rows], saturated))
+
     def _fields(self, pairs: Pairs, rows: Integers, moments: Floats) -> Floats:
-        sums = shell_sums(pairs, spin.sources(self._channels[rows], moments), self.cutoff)
+        sums = shell_sums(pairs, self._sources(rows, moments), self.cutoff)
         return sums.reshape(len(rows), spin.FIELDS, -1)
 
     def _pull_back(
         self, pairs: Pairs, rows: Integers, moments: Floats, factors: Floats, vectors: Floats
     ) -> tuple[Floats, Floats, Floats]:
-        """Of the sum of factors_ik vectors_i . field_ik: d/d moments, forces and virials."""
+        """Of the sum of factors_ik vectors_i . field_ik: d/d saturated moments, forces and virials."""
         channels = self._channels[rows]
         fields_g = (factors[:, :, None] * vectors[:, None, :]).reshape(len(rows), SHELLS, -1)
-        sources = spin.sources(channels, moments)
+        sources = self._sources(rows, moments)
         sources_g, forces, virials = shell_sums_vjp(pairs, sources, self.cutoff, fields_g)
         sources_g = sources_g.reshape(len(rows), spin.CHANNELS, -1)
         return np.einsum("acx,ac->ax", sources_g, channels), forces, virials
@@ -77,8 +81,9 @@ class SpinEvaluator:
     ) -> SpinEvaluation:
         rows = indices["element"]
         fields, magnitudes = self._fields(pairs, rows, moments), spin.magnitudes(moments)
-        alignments, scales = np.einsum("akx,ax->ak", fields, moments), self._scales[rows]
-        wells = spin.wells(moments, scales)
+        scales = self._scales[rows]
+        saturated, wells = spin.saturation(moments, scales) * moments, spin.wells(moments, scales)
+        alignments = np.einsum("akx,ax->ak", fields, saturated)
         if seeds is not None:
             seeds = {**seeds, self._name: self._of_energy.seeds(alignments * scales, wells)}
         evaluation = self._evaluator.evaluate(pairs, indices, seeds, magnitudes)
@@ -87,8 +92,9 @@ class SpinEvaluator:
         energies = np.einsum("ak,ak->a", exchange, alignments) + (onsite * wells).sum(axis=1)
         if evaluation.magnitudes_g is None:
             return SpinEvaluation(evaluation, energies, exchange, None)
-        moments_g, forces, virials = self._pull_back(pairs, rows, moments, exchange, moments)
-        moments_g += np.einsum("ak,akx->ax", exchange, fields)
+        saturated_g, forces, virials = self._pull_back(pairs, rows, moments, exchange, saturated)
+        saturated_g += np.einsum("ak,akx->ax", exchange, fields)
+        moments_g = spin.saturated_vjp(moments, scales, saturated_g)
         moments_g += spin.wells_vjp(moments, scales, onsite)
         moments_g += spin.magnitudes_vjp(moments, evaluation.magnitudes_g)
         return SpinEvaluation(evaluation.plus(forces, virials), energies, exchange, moments_g)
@@ -116,7 +122,7 @@ class SpinEvaluator:
         return forces + evaluation.forces, virials + evaluation.virials
 
     def bonds(
-        self, pairs: Pairs, rows: Integers, exchange: Floats
+        self, pairs: Pairs, rows: Integers, moments: Floats, exchange: Floats
     ) -> tuple[NDArray[np.intp], Floats]:
         """One of the two pairs of each bond, and the bond's coupling in eV/μB²."""
         once = np.arange(len(pairs.mirrors)) < pairs.mirrors
@@ -124,9 +130,10 @@ class SpinEvaluator:
         distances = torch.from_numpy(pairs.distances[chosen])
         shells, shares = (x.numpy() for x in shell_shares(distances, self.cutoff))
         by_shell = exchange.reshape(len(rows), SHELLS, spin.CHANNELS)
+        saturation = spin.saturation(moments, self._scales[rows])[:, 0]
         ends = centers_of(pairs, chosen), pairs.neighbors[chosen]
         one, other = (
             np.einsum("bs,bsc,bc->b", shares, by_shell[i[:, None], shells], self._channels[rows[j]])
             for i, j in (ends, ends[::-1])
         )
-        return chosen, one + other
+        return chosen, (one + other) * saturation[ends[0]] * saturation[ends[1]]

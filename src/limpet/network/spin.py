@@ -3,8 +3,8 @@
 The network sees only the squares of the moments, through `magnitudes` on its edges. Its "spin"
 readout gives each atom coefficients, in which the energy and the predicted moments are linear:
 
-    field_ik = sum_j shell_b(r_ij) channel_c(Z_j) m_j,  with k = (b, c)
-    energy_i = sum_k exchange_ik m_i . field_ik + sum_n onsite_in well_n(m_i)
+    field_ik = sum_j shell_b(r_ij) channel_c(Z_j) saturated(m_j),  with k = (b, c)
+    energy_i = sum_k exchange_ik saturated(m_i) . field_ik + sum_n onsite_in well_n(m_i)
     predicted m_i = (1 + gain_i) m_i + sum_k response_ik field_ik
 
 So the readout's share of the gradient is known before the network runs, and one pass there and
@@ -40,7 +40,7 @@ def output_units(cutoff: float) -> NDArray[np.float64]:
     """(OUTPUTS,): sizes at which all columns learn about equally fast, and near shells first."""
     distances = shell_spacing(cutoff) * np.arange(SHELLS)
     fading = np.repeat((3 / np.maximum(distances, 2.5)) ** 2, CHANNELS)
-    return np.concatenate([0.002 * fading, [0.05, 0.1, 0.2], 0.005 * fading, [0.03]])
+    return np.concatenate([0.01 * fading, [0.05, 0.1, 0.2], 0.005 * fading, [0.03]])
 
 
 def _like(x: Array, numbers: Sequence[float]) -> Array:
@@ -61,6 +61,20 @@ def magnitudes_vjp(moments: Array, magnitudes_g: Array) -> Array:
 def _excess(moments: Array, scales: Array) -> Array:
     """Runs from -1, for no moment, through 0 at the size 1 / scale, towards 1."""
     return 1 - 2 / (1 + (moments * moments).sum(1)[:, None] * scales**2)
+
+
+def saturation(moments: Array, scales: Array) -> Array:
+    """(atoms, 1): times a moment, it gives a vector that is longest at the usual size, 1 / scale.
+
+    Exchange between the moments themselves would pull on their sizes, so that it could be learned
+    only in step with the wells. In oxides it would even pull the wrong way.
+    """
+    return 1 - _excess(moments, scales)
+
+
+def saturated_vjp(moments: Array, scales: Array, saturated_g: Array) -> Array:
+    factor, along = saturation(moments, scales), (saturated_g * moments).sum(1)[:, None]
+    return factor * saturated_g - (factor * scales) ** 2 * along * moments
 
 
 def wells(moments: Array, scales: Array) -> Array:

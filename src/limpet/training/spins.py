@@ -127,10 +127,11 @@ class SpinTerms:
         self._moments, self._learning = moments.clone().requires_grad_(), torch.is_grad_enabled()
         self._units = moments.new_tensor(spin.output_units(cutoff))
         with torch.enable_grad():
-            sources = spin.sources(channels * scales, self._moments)
+            saturated = spin.saturation(self._moments, scales) * self._moments
+            sources = spin.sources(channels * scales, saturated)
             sums = shell_sums(sources, self._centers, self._neighbors, self._distances, cutoff)
             self._fields = sums.view(len(moments), spin.FIELDS, -1)
-            alignments = (self._fields * self._moments[:, None]).sum(dim=2) * scales
+            alignments = (self._fields * saturated[:, None]).sum(dim=2) * scales
             terms = torch.cat([alignments, spin.wells(self._moments, scales)], dim=1)
             # (atoms, columns): the energy's gradient by the readout's outputs
             self.terms = terms * self._units[spin.OF_ENERGY]
