@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from limpet.graph.fields import SHELLS, shell_spacing
+from limpet.kernels.transfer import to_device
 
 Array = Any  # a NumPy array or a tensor
 
@@ -44,7 +45,7 @@ def output_units(cutoff: float) -> NDArray[np.float64]:
 
 
 def _like(x: Array, numbers: Sequence[float]) -> Array:
-    return np.array(numbers) if isinstance(x, np.ndarray) else x.new_tensor(numbers)
+    return np.array(numbers) if isinstance(x, np.ndarray) else to_device(numbers, x.device, x.dtype)
 
 
 def magnitudes(moments: Array) -> Array:

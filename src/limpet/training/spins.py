@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from limpet.errors import LimpetError
-from limpet.evaluators.plain import sum_over_pairs
 from limpet.graph.fields import shell_sums
 from limpet.graph.geometry import Floats
 from limpet.graph.pairs import Pairs, centers_of, vectors_of
+from limpet.graph.placed import sum_over_pairs
+from limpet.kernels.transfer import to_device
 from limpet.network import spin
 from limpet.network.model import Spin
 from limpet.training.checks import name_frames
@@ -119,13 +120,12 @@ class SpinTerms:
         near = np.flatnonzero(pairs.distances < cutoff)
         centers = centers_of(pairs, near)
         self._centers, self._neighbors = (
-            torch.as_tensor(index, device=moments.device).long()
-            for index in (centers, pairs.neighbors[near])
+            to_device(index, moments.device).long() for index in (centers, pairs.neighbors[near])
         )
-        self._vectors = moments.new_tensor(vectors_of(pairs, near, centers))
+        self._vectors = to_device(vectors_of(pairs, near, centers), moments.device, moments.dtype)
         self._distances = self._vectors.norm(dim=1).requires_grad_()
         self._moments, self._learning = moments.clone().requires_grad_(), torch.is_grad_enabled()
-        self._units = moments.new_tensor(spin.output_units(cutoff))
+        self._units = to_device(spin.output_units(cutoff), moments.device, moments.dtype)
         with torch.enable_grad():
             saturated = spin.saturation(self._moments, scales) * self._moments
             sources = spin.sources(channels * scales, saturated)
