@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import platform
 import subprocess
@@ -33,9 +34,11 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Work:
-    """The folder that prepare.py fills."""
+    """The folder that prepare.py fills, and how programs are run in it."""
 
     folder: Path
+    device: str = "cpu"
+    deadline: float = math.inf  # by `time.perf_counter`
 
     @property
     def peers_python(self) -> Path:
@@ -66,7 +69,8 @@ class Work:
                 "JAX_COMPILATION_CACHE_DIR": str(self.folder / "jax-cache"),
                 "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
             }
-        return variables | {"CUDA_VISIBLE_DEVICES": ""}
+        hidden = {"CUDA_VISIBLE_DEVICES": ""} if self.device == "cpu" else {}
+        return variables | hidden | {"BENCHMARK_DEVICE": self.device}
 
     def run(self, program: str, *arguments: object, **variables: str) -> Outcome:
         """Run the interpreter of `program`, stopping it before the machine runs out of memory."""
@@ -82,13 +86,15 @@ class Work:
                 stderr=log,
             )
             try:
-                code = wait_within_memory(process, limit)
+                code = wait_within(process, limit, self.deadline)
             finally:
                 process.kill()
                 process.wait()
             seconds = time.perf_counter() - start
             log.seek(0)
             output = log.read()
+        if code is None and time.perf_counter() > self.deadline:
+            return Outcome(seconds, output, "out of time")
         if code is None:
             return Outcome(seconds, output, f"out of memory (over {limit / 1e9:.1f} GB)")
         last_line = output.strip().rpartition("\n")[2]
@@ -108,12 +114,12 @@ class Work:
         print(f"\n{markdown}\n\nWritten to {results / name}.json and .md")
 
 
-def wait_within_memory(process: subprocess.Popen[bytes], limit: float) -> int | None:
-    """The exit status of `process`, or None as soon as it holds more than `limit` bytes."""
+def wait_within(process: subprocess.Popen[bytes], limit: float, deadline: float) -> int | None:
+    """The exit status of `process`, or None once it holds over `limit` bytes or is late."""
     start = time.perf_counter()
     while process.poll() is None:
         pages = int(Path(f"/proc/{process.pid}/statm").read_text().split()[1])
-        if pages * os.sysconf("SC_PAGE_SIZE") > limit:
+        if pages * os.sysconf("SC_PAGE_SIZE") > limit or time.perf_counter() > deadline:
             return None
         # Look often at first, to time short commands well, then seldom, to disturb little.
         time.sleep(min(0.1, 0.002 + 0.005 * (time.perf_counter() - start)))
@@ -176,5 +182,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def cell(record: dict[str, Any] | None, key: str, form: str) -> str:
     """`record[key]` as a table cell: a dash if it was not measured, or the kind of failure."""
     if record is not None and "error" in record:
-        return "out of memory" if record["error"].startswith("out of memory") else "failed"
+        kinds = (kind for kind in ("out of memory", "out of time") if kind in record["error"])
+        return next(kinds, "failed")
     return format(record[key], form) if record is not None and key in record else "–"

@@ -3,22 +3,25 @@
 The programs live in different environments, so each is imported only when asked for.
 """
 
+import os
 from functools import cache
 from typing import Any
+
+DEVICE = os.environ.get("BENCHMARK_DEVICE", "cpu")
 
 
 @cache
 def limpet_calculator(model: str) -> Any:
     import limpet
 
-    return limpet.Calculator(model)
+    return limpet.Calculator(model, device=DEVICE)
 
 
 @cache
 def upet_calculator(model: str) -> Any:
     from upet.ase import UPETCalculator
 
-    return UPETCalculator(checkpoint_path=model, device="cpu", uncertainty_threshold=None)
+    return UPETCalculator(checkpoint_path=model, device=DEVICE, uncertainty_threshold=None)
 
 
 @cache

@@ -26,15 +26,16 @@ limpet.train(sys.argv[1], progress=progress)
 """
 
 
-def limpet_seconds(work: Work, folder: Path, size: str, atoms: int) -> float:
+def limpet_seconds(work: Work, folder: Path, size: str, batch_atoms: int, epochs: int) -> float:
     """Of an epoch after the first, with its validations."""
     options = {
         "data": {"path": "train.xyz", "validation": "validation.xyz"},
         "output": "limpet.safetensors",
         "size": size,
         "direct": False,
-        "epochs": EPOCHS,
-        "batch_atoms": round(atoms * BATCH / FRAMES[size]),
+        "epochs": epochs,
+        "device": work.device,
+        "batch_atoms": batch_atoms,
         "optimizer": "adamw",
         "learning_rate": 1e-3,
         "loss": {"kind": "rmse"},
@@ -43,18 +44,18 @@ def limpet_seconds(work: Work, folder: Path, size: str, atoms: int) -> float:
     outcome = work.run("limpet", "-c", TIMED_RUN, folder / "limpet.yaml")
     outcome.announce(f"limpet train, {size}")
     marks = [tuple(map(float, m)) for m in re.findall(r"^done (\S+) (\S+)", outcome.output, re.M)]
-    (start, began), *_, (end, ended) = (mark for mark in marks if mark[0] * EPOCHS >= 1)
-    return (ended - began) / ((end - start) * EPOCHS)
+    (start, began), *_, (end, ended) = (mark for mark in marks if mark[0] * epochs >= 1)
+    return (ended - began) / ((end - start) * epochs)
 
 
-def mtt_seconds(work: Work, folder: Path, size: str) -> float:
+def mtt_seconds(work: Work, folder: Path, size: str, epochs: int) -> float:
     """The same, from the times in its log."""
     width, layers, cutoff, neighbors = WIDTHS[size]
     model = {"d_pet": width, "d_head": width, "d_node": 4 * width, "d_feedforward": 2 * width}
     model |= {"num_heads": 8, "num_gnn_layers": layers, "num_attention_layers": 1}
     model |= {"cutoff": cutoff, "num_neighbors_adaptive": neighbors}
     model |= {"adaptive_cutoff_method": "grid", "cutoff_width_adaptive": 0.5}
-    training = {"num_epochs": EPOCHS, "batch_size": BATCH, "learning_rate": 1e-3, "log_interval": 1}
+    training = {"num_epochs": epochs, "batch_size": BATCH, "learning_rate": 1e-3, "log_interval": 1}
 
     def dataset(name: str) -> dict[str, Any]:
         energy = {"key": "energy", "unit": "eV", "forces": True, "stress": True}
@@ -66,7 +67,7 @@ def mtt_seconds(work: Work, folder: Path, size: str) -> float:
         "training_set": dataset("train.xyz"),
         "validation_set": dataset("validation.xyz"),
         "test_set": 0.0,
-        "device": "cpu",
+        "device": work.device,
     }
     (folder / "mtt.yaml").write_text(json.dumps(options))
     arguments = ("train", folder / "mtt.yaml", "-o", folder / "mtt.pt")
@@ -77,16 +78,17 @@ def mtt_seconds(work: Work, folder: Path, size: str) -> float:
     return (last - first).total_seconds() / (len(stamps) - 1)
 
 
-def measure(work: Work, size: str, source: Path) -> dict[str, Any]:
+def measure(work: Work, size: str, source: Path, count: int, epochs: int) -> dict[str, Any]:
     folder = work.folder / "scratch" / f"training-{size}"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     frames = ase.io.read(source, ":")
-    frames = frames[:: len(frames) // FRAMES[size]][: FRAMES[size]]
+    frames = frames[:: len(frames) // count][:count]
     ase.io.write(folder / "train.xyz", frames)
     ase.io.write(folder / "validation.xyz", frames[:2])  # so few that validation hardly counts
     atoms = sum(map(len, frames))
-    ours, theirs = limpet_seconds(work, folder, size, atoms), mtt_seconds(work, folder, size)
+    ours = limpet_seconds(work, folder, size, round(atoms * BATCH / count), epochs)
+    theirs = mtt_seconds(work, folder, size, epochs)
     return {
         "model": size,
         "atoms": atoms,
@@ -102,7 +104,7 @@ def main() -> None:
     add_choice(parser, "--models", tuple(FRAMES))
     arguments = parser.parse_args()
     work, source = require_prepared(arguments.work), data_file(arguments.data, STRUCTURES)
-    records = [measure(work, size, source) for size in arguments.models]
+    records = [measure(work, size, source, FRAMES[size], EPOCHS) for size in arguments.models]
     rows = [
         [r["model"].upper(), round(r["limpet"]), round(r["metatrain"]), f"{r['ratio']:.1f}"]
         for r in records
