@@ -1,7 +1,7 @@
 """Checking that a DFT run ended well. ASE returns the numbers of a failed run like any others."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from limpet.errors import StructureError
@@ -44,20 +44,26 @@ MARKERS = {
 
 def check_run(lines: Iterable[str], markers: Markers) -> None:
     """Raise a StructureError, with the frame's index, if the run is unfinished or unconverged."""
+    for fault in find_faults(lines, markers):
+        raise fault
+
+
+def find_faults(lines: Iterable[str], markers: Markers) -> Iterator[StructureError]:
+    """Those of each frame, in order. An unfinished run's index is that of its next frame."""
     frame = steps = limit = 0
     finished = False
     for line in lines:
         if markers.frame_done in line:
             if 0 < limit <= steps:
-                raise StructureError(f"the SCF cycle did not converge in {limit} steps", frame)
+                yield StructureError(f"the SCF cycle did not converge in {limit} steps", frame)
             frame, steps, finished = frame + 1, 0, False
         elif markers.finished in line:
             finished = True
         elif markers.unconverged and markers.unconverged in line:
-            raise StructureError("the SCF cycle did not converge", frame)
+            yield StructureError("the SCF cycle did not converge", frame)
         elif markers.scf_step and markers.scf_step in line:
             steps += 1
         elif markers.scf_limit and not limit and (match := re.match(markers.scf_limit, line)):
             limit = int(match[1])
     if not finished:
-        raise StructureError("the calculation is unfinished, or its output is cut off", frame)
+        yield StructureError("the calculation is unfinished, or its output is cut off", frame)

@@ -1,5 +1,6 @@
 """The frames of the output: a structure of the input with its new labels, or with its failure."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -9,11 +10,13 @@ from ase.calculators.singlepoint import SinglePointCalculator
 
 from limpet.evaluation.theory import INFO_KEYS
 from limpet.io.labels import _PATTERNS, ATOMIZATION
+from limpet.io.moments import _SITES
 from limpet.io.predictions import PREFIX
 from limpet.labelling.jobs import Job, Method, Outcome
 
 _RESULTS = ("energy", "forces", "stress", "magmoms", "magmom")
 _OURS = ("protocol", "protocol_settings", "program", "n_scf_steps", "failure", "failure_reason")
+_LABELS = (*_PATTERNS.values(), re.compile(_SITES, re.IGNORECASE))
 _STALE = {*all_properties, *INFO_KEYS, *_OURS}
 
 
@@ -36,7 +39,7 @@ def labelled(
             if job.relax["cell"]:
                 frame.cell = step["cell"]
             last = number == len(outcome.steps) - 1
-            frame.info |= {"relaxation": index, "ionic_step": number}
+            frame.info |= {"relaxation": index, "ionic_step": step.get("ionic_step", number)}
             frame.info["is_endpoint"] = bool(last and outcome.relaxed)
         if "n_scf_steps" in step:
             frame.info["n_scf_steps"] = step["n_scf_steps"]
@@ -65,5 +68,5 @@ def _unlabelled(atoms: Atoms, job: Job) -> Atoms:
 
 
 def _is_stale(key: str) -> bool:
-    is_label = any(pattern.fullmatch(key) for pattern in _PATTERNS.values())
+    is_label = any(pattern.fullmatch(key) for pattern in _LABELS)
     return is_label or key in _STALE or key.startswith(PREFIX)

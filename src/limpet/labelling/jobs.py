@@ -39,7 +39,8 @@ class Job:
 class Outcome:
     """Either steps, or a failure with its reason."""
 
-    # Each has positions, cell, energy and forces, and perhaps stress, moments and n_scf_steps.
+    # Each has positions, cell, energy and forces, and perhaps stress, moments, n_scf_steps
+    # and, where some steps are left out, its own ionic_step.
     steps: list[dict[str, Any]] = field(default_factory=list)
     relaxed: bool | None = None  # None for a single point
     program: str | None = None  # with its version
@@ -67,6 +68,11 @@ class Method:
     program: str | None = None  # unless each outcome names it
     paths: Sequence[Path] = ()  # that it reads
     workers = 1  # by default
+
+    @property
+    def max_scf(self) -> int | None:
+        """The SCF steps that a job is allowed; None if this run does not decide that."""
+        return getattr(self.settings, "max_scf", None)
 
     def check_program(self) -> None:
         """Raise if nothing could run on this machine."""

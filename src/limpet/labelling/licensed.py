@@ -29,6 +29,10 @@ class Licensed(Method):
         """The frames, with their atoms in the job's order, and further fields of the Outcome."""
         raise NotImplementedError
 
+    @property
+    def max_scf(self) -> int | None:
+        return self.settings.max_scf if self.settings.command else None
+
     def check_program(self) -> None:
         if self.settings.command:
             split_command(self.settings.command)
@@ -101,6 +105,6 @@ def _steps(frames: list[Atoms], job: Job, box: Atoms) -> list[dict[str, Any]]:
             raise LimpetError("the output has no energy or no forces")
         step |= {key: results.get(key) for key in ("magmoms", "magmom")}
         step["stress"] = results.get("stress") if job.atoms.pbc.all() else None
-        step["n_scf_steps"] = frame.info.get("n_scf_steps")
+        step |= {key: frame.info.get(key) for key in ("n_scf_steps", "ionic_step")}
         steps.append({key: np.asarray(x).tolist() for key, x in step.items() if x is not None})
     return steps

@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from ase import Atoms
-from ase.calculators.calculator import BaseCalculator, SCFError
+from ase.calculators.calculator import BaseCalculator
+from ase.data import atomic_numbers
 from ase.units import Bohr, Hartree
 
 from limpet.errors import LimpetError, StructureError, require
@@ -51,13 +53,17 @@ def _has_core_potential(basis: str, symbol: str) -> bool:
 
     with warnings.catch_warnings(action="ignore"):
         try:
-            load(basis, symbol)
+            shells = load(basis, symbol)
         except (RuntimeError, KeyError, OSError):
             raise StructureError(f"PySCF has no basis {basis} for {symbol}") from None
-        try:
-            return bool(load_ecp(basis, symbol))
-        except (RuntimeError, OSError, TypeError):
-            return False
+        with suppress(RuntimeError, OSError, TypeError):
+            if load_ecp(basis, symbol):
+                return True
+    # Even a minimal basis of a 1s shell has an exponent of 2 Z², in 1/bohr².
+    exponents = [row[0] for shell in shells for row in shell if not isinstance(row, int)]
+    if max(exponents) < atomic_numbers[symbol] ** 2:
+        raise StructureError(f"the basis {basis} has neither a core nor its potential for {symbol}")
+    return False
 
 
 class PyscfCalculator(BaseCalculator):
@@ -75,8 +81,11 @@ class PyscfCalculator(BaseCalculator):
     def calculate(
         self, atoms: Atoms, properties: Sequence[str], system_changes: Sequence[str]
     ) -> None:
+        from limpet.labelling.scf import converge
+
         solver = self._solver(atoms)
-        self._converge(solver)
+        self._cycles = converge(solver, self._density)
+        self._density = solver.make_rdm1()
         gradients = solver.nuc_grad_method()
         gradients.grid_response = True  # else meta-GGA forces are not the energy's gradient
         energy = solver.e_free * Hartree
@@ -102,13 +111,5 @@ class PyscfCalculator(BaseCalculator):
         if settings.density_fit:
             solver = solver.density_fit()
         solver = solver.smearing(settings.smearing / Hartree, "gauss")
-        solver.conv_tol = settings.tolerance / Hartree
+        solver.conv_tol, solver.max_cycle = settings.tolerance / Hartree, settings.max_scf
         return solver
-
-    def _converge(self, solver: Any) -> None:
-        solver.max_cycle = self._settings.max_scf
-        solver.kernel(self._density)
-        self._cycles = solver.cycles
-        if not solver.converged:
-            raise SCFError
-        self._density = solver.make_rdm1()

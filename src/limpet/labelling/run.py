@@ -23,7 +23,7 @@ from limpet.io.xyz_output import check_xyz_output, write_structures
 from limpet.labelling import frames
 from limpet.labelling.jobs import Job, Method
 from limpet.labelling.store import Store
-from limpet.labelling.workers import run_here, run_locally, run_on_dask
+from limpet.labelling.workers import collect_finished, run_here, run_locally, run_on_dask
 
 PROGRAMS = ("pyscf", "gpaw", "aims", "vasp")
 MAX_WORKERS = 1024
@@ -81,35 +81,40 @@ def label(
         check_xyz_output(path, [*structures.paths, *chosen.paths])
     protocol = chosen.protocol
     work = Path(work) if work else output.with_name(f"{output.name}.work")
-    limits = [timeout, getattr(chosen.settings, "max_scf", None)]
-    store = Store(work.absolute() / protocol.name, limits)
+    store = Store(work.absolute() / protocol.name, [timeout, chosen.max_scf])
     summary = Summary(protocol.name, protocol.theory, work / protocol.name, failures_file)
     plan = _Plan(structures, chosen, relax or chosen.always_relaxes, atomization, summary)
     report(f"Protocol: {protocol.name} ({protocol.theory})")
 
-    if not collect:
+    if chosen.opaque:
+        _check_store(plan, store)
+    pending = set()
+    for key, uses in plan.uses.items():
+        if not store.settled(outcome := store.load(key)):
+            pending.add(key)
+        elif outcome and outcome.steps:
+            summary.reused += uses
+    finished = summary.structures - sum(plan.uses[key] for key in pending)
+
+    def done(key: str) -> None:
+        nonlocal finished
+        progress(finished := finished + plan.uses[key])
+
+    progress(finished)
+    jobs = plan.pending(pending)
+    if collect:
+        collect_finished(chosen, jobs, store, done)
+    elif pending:
         if scheduler is None:
             chosen.check_program()
-        if chosen.opaque:
-            _check_store(plan, store)
-        pending = {key for key in plan.uses if not store.settled(store.load(key))}
-        finished = summary.reused = sum(plan.uses[key] for key in plan.uses.keys() - pending)
-        progress(finished)
-
-        def done(key: str) -> None:
-            nonlocal finished
-            progress(finished := finished + plan.uses[key])
-
-        if pending:
-            store.root.mkdir(parents=True, exist_ok=True)
-            jobs = plan.pending(pending)
-            if scheduler is not None:
-                run_on_dask(chosen, jobs, store, scheduler, timeout, done)
-            elif chosen.in_process and workers in (None, 1) and timeout is None:
-                run_here(chosen, jobs, store, done)
-            else:
-                workers = min(workers or chosen.workers, len(pending))
-                run_locally(chosen, jobs, store, workers, timeout, done)
+        store.root.mkdir(parents=True, exist_ok=True)
+        if scheduler is not None:
+            run_on_dask(chosen, jobs, store, scheduler, timeout, done, report)
+        elif chosen.in_process and workers in (None, 1) and timeout is None:
+            run_here(chosen, jobs, store, done)
+        else:
+            workers = min(workers or chosen.workers, len(pending))
+            run_locally(chosen, jobs, store, workers, timeout, done)
 
     _write(plan, store, output, summary)
     if chosen.in_process and summary.labelled == summary.structures and not collect:
@@ -134,6 +139,8 @@ def _check_options(workers: int | None, scheduler: str | None, timeout: float | 
         raise LimpetError(f"workers must be from 1 to {MAX_WORKERS}, not {workers}")
     if workers is not None and scheduler is not None:
         raise LimpetError("give workers or a scheduler, not both: a cluster has its own workers")
+    if scheduler is not None and not scheduler.strip():
+        raise LimpetError("the scheduler's address is empty")
     if timeout is not None and not 0 < timeout < math.inf:
         raise LimpetError(f"timeout must be a positive number of seconds, not {timeout}")
 
@@ -182,7 +189,9 @@ class _Plan:
         if atomization:
             present = {job.atoms.numbers[0] for job in self.monomers.values()}
             for z in sorted(self.elements - present):
-                job = method.job(Atoms([z], magmoms=[ground_state_magnetic_moments[z]]), False)
+                atom = Atoms([z], magmoms=[ground_state_magnetic_moments[z]])
+                atom.arrays["magmoms"] = atom.arrays["initial_magmoms"]  # for given spins
+                job = method.job(atom, False)
                 self.monomers[job.key] = job
                 self.uses[job.key] += 0
 
@@ -203,14 +212,16 @@ class _Plan:
 
 
 def _check_store(plan: _Plan, store: Store) -> None:
-    """Drop the stored results unless the calculator still gives one of them."""
+    """Refuse the stored results unless the calculator still gives the first of them."""
     for _, job in plan.jobs() if store.root.is_dir() else ():
         if (old := store.load(job.key)) and old.steps:
             new = plan.method.compute(Job(job.atoms, None)).steps
-            if new and abs(new[0]["energy"] - old.steps[0]["energy"]) < 1e-5 * len(job.atoms):
+            if new and abs(new[0]["energy"] - old.steps[0]["energy"]) < 1e-4 * len(job.atoms):
                 return
-            break
-    shutil.rmtree(store.root, ignore_errors=True)
+            raise LimpetError(
+                f"this calculator does not give the results in {store.root}: remove that folder, "
+                "or tell the two apart with the setting `name`"
+            )
 
 
 def _monomer_energies(plan: _Plan, store: Store, notes: list[str]) -> dict[int, float] | None:
@@ -220,6 +231,8 @@ def _monomer_energies(plan: _Plan, store: Store, notes: list[str]) -> dict[int, 
         if (outcome := store.load(key)) and outcome.steps:
             z = int(job.atoms.numbers[0])
             energies[z] = min(outcome.steps[-1]["energy"], energies.get(z, math.inf))
+        elif outcome and not plan.uses[key]:  # the input's own are among the failures
+            notes.append(f"the monomer {job.atoms.symbols} failed: {outcome.reason}")
     missing = ", ".join(chemical_symbols[z] for z in sorted(plan.elements - energies.keys()))
     if missing and plan.monomers:
         notes.append(f"there is no atomization_energy, for want of a labelled monomer of {missing}")

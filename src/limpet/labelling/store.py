@@ -39,6 +39,9 @@ class Store:
         with atomic_path(self.root / f"{key}.json") as temporary:
             temporary.write_text(json.dumps({"format": FORMAT, "outcome": vars(outcome)}))
 
+    def forget(self, key: str) -> None:
+        (self.root / f"{key}.json").unlink(missing_ok=True)
+
     def settled(self, outcome: Outcome | None) -> bool:
         """Whether running it again would end the same way. After a crash, it may not."""
         if outcome is None or outcome.failure == "crash":
@@ -61,6 +64,8 @@ def execute(method: Method, job: Job, store: Store, limits: Limits) -> Outcome |
             if outcome is not None:
                 outcome = replace(checked(outcome, job), limits=store.limits)
                 store.save(key, outcome)
+            else:
+                store.forget(key)  # its failure was that of a folder which is now gone
         if outcome and outcome.steps and not method.keeps_folders:
             shutil.rmtree(folder, ignore_errors=True)
     return outcome

@@ -9,7 +9,7 @@ from typing import Any
 from ase import Atoms
 
 from limpet.checkpoints.hub import locate
-from limpet.errors import LimpetError, StructureError
+from limpet.errors import LimpetError, ModelError, StructureError
 from limpet.evaluation.sources import load_calculator
 from limpet.io.moments import for_spin
 from limpet.labelling.jobs import Job, Outcome, plain
@@ -58,8 +58,12 @@ class ModelTeacher(Teacher):
         super().__init__()
         self.settings = settings = ModelSettings.of(values)
         options = settings.model_dump(include={"head", "direct", "spin", "device", "dtype"})
+        try:
+            self.paths = [locate(model)[0]]
+        except ModelError as error:
+            raise ModelError(f"{error}\nThe programs are pyscf, gpaw, aims and vasp.") from None
         self.calculator = Calculator(model, **options)
-        potential, self.paths = self.calculator.potential, [locate(model)[0]]
+        potential = self.calculator.potential
         self.spin = potential.spin
         with self.paths[0].open("rb") as file:
             weights = hashlib.file_digest(file, "sha256").hexdigest()[:20]

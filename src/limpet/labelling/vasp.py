@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import ase.io
 import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
@@ -14,8 +15,9 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from limpet.errors import LimpetError, StructureError, require
 from limpet.io.atomic import atomic_path
 from limpet.io.compression import open_text
+from limpet.io.dft import MARKERS, find_faults
 from limpet.io.moments import for_spin
-from limpet.io.structures import read_structures
+from limpet.io.structures import frame_error
 from limpet.labelling.jobs import Job
 from limpet.labelling.licensed import Licensed, find
 from limpet.labelling.periodic import boxed, k_mesh
@@ -53,6 +55,11 @@ class Vasp(Licensed):
         else:
             raise LimpetError(f"settings: xc must be r2SCAN, PBE or PBEsol, not {settings.xc!r}")
         self.protocol = Protocol("mag188" if self.always_relaxes else "vasp", theory, details)
+
+    @property
+    def max_scf(self) -> int | None:
+        inherited = self.always_relaxes and "max_scf" not in self.settings.model_fields_set
+        return super().max_scf and self._config["INCAR"]["NELM"] if inherited else super().max_scf
 
     def check_program(self) -> None:
         super().check_program()
@@ -127,15 +134,17 @@ class Vasp(Licensed):
         outcar, xml = find(folder, self.output), find(folder, "vasprun.xml")
         assert outcar is not None
         # OUTCAR alone has the site moments of every step, but vasprun.xml has more digits.
-        logged = list(read_structures(outcar))
-        frames = list(read_structures(xml)) if xml else logged
+        logged, unconverged = _read_output(outcar, "vasp-out", job)
+        frames = _read_output(xml, "vasp-xml", job)[0] if xml else logged
         if len(frames) != len(logged) or len(frames[0]) != len(job.atoms):
             raise LimpetError("OUTCAR and vasprun.xml are not both this structure's")
         with open_text(outcar) as file:
             text = file.read()
         cycles = dict(re.findall(r"- Iteration +(\d+)\( *(\d+)\)", text)).values()
         back, ordered = np.argsort(_order(job.atoms)), []
-        for frame, log, scf_steps in zip(frames, logged, cycles, strict=False):
+        for step, (frame, log, scf_steps) in enumerate(zip(frames, logged, cycles, strict=False)):
+            if step in unconverged:
+                continue
             moments = {key: log.calc.results.get(key) for key in ("magmoms", "magmom")}
             if self.spin and moments["magmoms"] is None:
                 raise LimpetError("OUTCAR has no site moments")
@@ -143,11 +152,29 @@ class Vasp(Licensed):
             for key in ("forces", "magmoms"):
                 results[key] = None if results.get(key) is None else results[key][back]
             atoms = Atoms(frame.numbers[back], frame.positions[back], cell=frame.cell, pbc=True)
-            atoms.info["n_scf_steps"] = int(scf_steps)
+            atoms.info |= {"n_scf_steps": int(scf_steps), "ionic_step": step}
             atoms.calc = SinglePointCalculator(atoms, **results)
             ordered.append(atoms)
         program = "VASP " + text.split(maxsplit=1)[0].removeprefix("vasp.")
         return ordered, {"relaxed": "reached required accuracy" in text, "program": program}
+
+
+def _read_output(path: Path, format: str, job: Job) -> tuple[list[Atoms], set[int | None]]:
+    """Its frames, and the unconverged ones, from which a relaxation may have recovered."""
+    options: dict[str, Any] = {"format": format, "parallel": False, "do_not_split_by_at_sign": True}
+    try:
+        with open_text(path) as file:
+            faults = list(find_faults(file, MARKERS[format]))
+        cut_off = faults and "converge" not in faults[-1].cause
+        frames = [] if cut_off else list(ase.io.iread(path, **options))
+    except Exception as error:  # ASE's parsers fail with every kind of exception
+        raise LimpetError(f"{path} is not a valid output ({error!r:.200})") from None
+    if faults and (not job.relax or (faults[-1].index or 0) >= len(frames) - 1):
+        fault = faults[-1 if job.relax else 0]
+        raise frame_error(path, fault.index or 0, fault.cause)
+    if not frames:
+        raise LimpetError(f"{path} has no ionic step")
+    return frames, {fault.index for fault in faults}
 
 
 def _order(atoms: Atoms) -> np.ndarray:

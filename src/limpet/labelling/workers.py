@@ -23,6 +23,14 @@ def run_here(method: Method, jobs: Iterable[Job], store: Store, done: Done) -> N
         done(job.key)
 
 
+def collect_finished(method: Method, jobs: Iterable[Job], store: Store, done: Done) -> None:
+    """From their folders. A job that looks failed may still be running, so it is left alone."""
+    for job in jobs:
+        if (outcome := method.collect(job, store.folder(job.key))) and outcome.steps:
+            store.save(job.key, checked(outcome, job))
+            done(job.key)
+
+
 def run_locally(
     method: Method,
     jobs: Iterable[Job],
@@ -53,6 +61,7 @@ def run_on_dask(
     address: str,
     timeout: float | None,
     done: Done,
+    report: Callable[[str], None],
 ) -> None:
     distributed = require("distributed", "dask")
     try:
@@ -60,6 +69,8 @@ def run_on_dask(
     except (OSError, ValueError) as error:
         raise LimpetError(f"cannot reach a Dask scheduler at {address}: {error}") from None
     with client:
+        if not client.nthreads():
+            report("Waiting for the cluster's first worker")
         # As a task's result, it is sent to a worker once, and made again if that worker dies.
         shared = client.submit(_identity, method, pure=False)
         limits = Limits(timeout, None)

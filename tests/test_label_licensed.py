@@ -1,0 +1,269 @@
+"""FHI-aims and VASP: their inputs, and real outputs in place of the programs."""
+
+import gzip
+import re
+import shlex
+import shutil
+
+import ase.io
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.build import bulk, molecule
+from ase.constraints import FixAtoms
+from ase.data import atomic_numbers
+from spinning import oxide
+
+from limpet import LimpetError
+from limpet.cli import main
+from limpet.io.structures import read_structures
+from limpet.labelling.run import choose_method, label
+
+MAG188 = {"protocol": "mag188"}
+FUNCTIONS = "   confined 5 d  auto\n   confined 6 d  auto\n   confined 5 f  auto\n"
+
+
+@pytest.fixture
+def aims(tmp_path):
+    """Settings, with stand-ins for the species files."""
+    (folder := tmp_path / "species").mkdir()
+    for symbol in ("H", "O", "Si", "Fe", "Ce", "Pr", "Yb", "Lu", "Np", "Pu", "No"):
+        path = folder / f"{atomic_numbers[symbol]:02}_{symbol}_default"
+        path.write_text(f"  species {symbol}\n{FUNCTIONS}")
+    return {"species_dir": folder}
+
+
+@pytest.fixture
+def vasp(monkeypatch):
+    core = pytest.importorskip("pymatgen.core", reason="needs the pymatgen extra")
+    monkeypatch.delitem(core.SETTINGS, "PMG_VASP_PSP_DIR", raising=False)
+    return pytest.importorskip("pymatgen.io.vasp")
+
+
+def prepare(atoms, tmp_path, program, settings, **options):
+    """The job's folder, and a function that runs the same command again."""
+
+    def again(**more):
+        return label([atoms], tmp_path / "out.xyz", program, settings=settings, **options | more)
+
+    summary = again()
+    assert (summary.waiting, summary.frames) == (1, 0)
+    (folder,) = summary.folder.iterdir()
+    return folder, again
+
+
+def text_of(path):
+    return gzip.decompress(path.read_bytes()).decode()
+
+
+def test_aims_has_the_papers_settings(aims, tmp_path):
+    folder, _ = prepare(bulk("Si"), tmp_path, "aims", aims)
+    lines = (folder / "control.in").read_text().splitlines()
+    assert set(lines) >= {
+        *("xc libxc MGGA_X_R2SCAN+MGGA_C_R2SCAN", "spin none", "occupation_type gaussian 0.05"),
+        *("sc_accuracy_etot 1e-06", "sc_accuracy_forces 0.0001", "sc_accuracy_rho 1e-05"),
+        *("k_grid 17 17 17", "compute_forces .true.", "compute_analytical_stress .true."),
+    }
+    assert not [line for line in lines if "relax" in line]
+    written = ase.io.read(folder / "geometry.in")
+    np.testing.assert_allclose(written.positions, bulk("Si").positions, atol=1e-9)
+    np.testing.assert_allclose(written.cell, bulk("Si").cell, atol=1e-9)
+
+
+def test_aims_keeps_a_molecule_open_and_unpolarised(aims, tmp_path):
+    folder, _ = prepare(molecule("OH", vacuum=5), tmp_path, "aims", aims)
+    assert not re.search("lattice_vector|initial_moment", (folder / "geometry.in").read_text())
+    assert not re.search("k_grid|stress", (folder / "control.in").read_text())
+
+
+def test_aims_drops_only_the_papers_confined_functions(aims, tmp_path):
+    gone = {"Ce": "", "Pr": "5d", "Yb": "5d", "Lu": "", "Np": "", "Pu": "6d", "No": "6d"}
+    atoms = Atoms(list(gone), [(0, 0, 3 * n) for n in range(len(gone))])
+    folder, _ = prepare(atoms, tmp_path, "aims", aims)
+    blocks = (folder / "control.in").read_text().split("species ")[1:]
+    for block, (symbol, function) in zip(blocks, gone.items(), strict=True):
+        kept = {"".join(x) for x in re.findall(r"confined (\d) (\w)", block)}
+        assert block.startswith(symbol) and kept == {"5d", "6d", "5f"} - {function}
+    assert all(FUNCTIONS in path.read_text() for path in aims["species_dir"].iterdir())
+
+
+def test_aims_species_are_part_of_the_protocol(aims):
+    before = choose_method("aims", aims).protocol
+    assert choose_method("aims", aims | {"command": "true", "max_scf": 9}).protocol == before
+    (aims["species_dir"] / "01_H_default").write_text("  species H\n")
+    assert choose_method("aims", aims).protocol.name != before.name
+
+
+def test_aims_runs_the_users_command(aims, tmp_path, shared_data, capsys):
+    real = shared_data / "formats/aims/dfttoolkit-6-periodic-relax-stress.out.gz"
+    expected, out = list(read_structures(real)), tmp_path / "out.xyz"
+    ase.io.write(tmp_path / "in.xyz", expected[0])
+    command = ["label", str(tmp_path / "in.xyz"), "--with", "aims", "--relax", "-o", str(out)]
+    command += ["--set", f"species_dir={aims['species_dir']}", "--command"]
+    for program, status, words in [
+        ("sh -c 'echo no licence >&2; exit 3'", 1, "status 3: no licence"),
+        (f"gzip -dc {shlex.quote(str(real))}", 0, "Wrote 3 frames"),
+        ("false", 0, "1 from an earlier run"),
+    ]:
+        with pytest.raises(SystemExit) as stop:
+            main([*command, program])
+        assert stop.value.code == status and words in capsys.readouterr().out
+    frames = ase.io.read(out, ":")
+    assert [frame.info["is_endpoint"] for frame in frames] == [False, False, True]
+    printed = re.findall(r"Electronic free energy +: +(\S+) eV", text_of(real))
+    for frame, original, energy in zip(frames, expected, printed, strict=True):
+        assert frame.get_potential_energy() == pytest.approx(float(energy), abs=1e-7)
+        np.testing.assert_allclose(frame.cell, original.cell, atol=1e-7)
+        np.testing.assert_allclose(frame.get_stress(), original.get_stress(), atol=1e-7)
+
+
+def test_aims_through_a_batch_system(aims, tmp_path, shared_data):
+    real = shared_data / "formats/aims/pymatgen-h2o.out.gz"
+    water = next(read_structures(real))
+    folder, again = prepare(water, tmp_path, "aims", aims)
+    text = text_of(real)
+    for output, kind, words in [
+        (text_of(real.with_name("dfttoolkit-7-h2o-relax-cut-off.out.gz")), "crash", "unfinished"),
+        (text_of(real.with_name("dfttoolkit-8-periodic-scf-unfinished.out.gz")), "crash", "unfin"),
+        (text_of(real.with_name("pymatgen-si.out.gz")), "crash", "other atoms"),
+        ("", "crash", "aims.out"),
+        (text.replace("Self-consistency cycle c", "SCF cycle not c"), "unconverged", "converge"),
+    ]:
+        (folder / "aims.out").write_text(output)
+        (failure,) = again().failures
+        assert failure.kind == kind and words in failure.reason
+        assert not (tmp_path / "out.xyz").exists()
+
+    shutil.rmtree(folder)
+    assert again().waiting == 1 and (folder / "control.in").exists()
+    shutil.copyfile(real, folder / "aims.out.gz")
+    assert again(collect=True).frames == 1
+    frame = ase.io.read(tmp_path / "out.xyz")
+    assert frame.get_potential_energy() == pytest.approx(-2080.83144759841, abs=1e-7)
+    np.testing.assert_allclose(frame.get_forces(), water.get_forces(), atol=1e-7)
+    assert frame.info["program"] == "FHI-aims 220309"
+
+
+@pytest.mark.parametrize(
+    ("name", "shift", "words"),
+    [("pymatgen-h2o", 0.1, "another geometry"), ("nomad-Fe-spin", 0, "no forces")],
+)
+def test_aims_outputs_that_are_no_label(aims, tmp_path, shared_data, name, shift, words):
+    real = shared_data / f"formats/aims/{name}.out.gz"
+    atoms = next(read_structures(real))
+    atoms.positions[0] += shift
+    folder, again = prepare(atoms, tmp_path, "aims", aims)
+    shutil.copyfile(real, folder / "aims.out.gz")
+    assert words in again().failures[0].reason
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"extra": {"mixer": "pulay\nspin collinear"}}, "settings: .*extra"),
+        ({"extra": {"spin": "collinear"}}, "extra cannot set spin"),
+        ({"command": "true > aims.out"}, "without a shell"),
+        ({"species_dir": "nowhere"}, "no species files"),
+    ],
+)
+def test_aims_refuses(aims, tmp_path, settings, message):
+    with pytest.raises(LimpetError, match=message):
+        label([bulk("Si")], tmp_path / "out.xyz", "aims", settings=aims | settings)
+
+
+@pytest.mark.parametrize("moments", [(2, 0, -2, 0), None])
+def test_mag188_is_pymatgens_relaxation(vasp, tmp_path, moments):
+    from pymatgen.io.ase import AseAtomsAdaptor
+    from pymatgen.io.vasp.sets import MPRelaxSet
+
+    atoms = oxide()
+    atoms.set_initial_magnetic_moments(moments)
+    folder, _ = prepare(atoms, tmp_path, "vasp", MAG188)
+    expected = MPRelaxSet(AseAtomsAdaptor.get_structure(atoms))
+    incar = vasp.Incar.from_file(folder / "INCAR")
+    assert incar == vasp.Incar.from_str(str(expected.incar))
+    assert incar["MAGMOM"] == ([2, -2, 0, 0] if moments else [5, 5, 0.6, 0.6])
+    assert (incar["ISPIN"], incar["ISIF"], incar["LDAUU"]) == (2, 3, [6.2, 0])
+    assert (folder / "KPOINTS").read_text() == str(expected.kpoints)
+    assert (folder / "POTCAR.spec").read_text().split() == expected.potcar_symbols
+    written = ase.io.read(folder / "POSCAR")
+    np.testing.assert_allclose(written.positions, atoms.positions[[0, 2, 1, 3]], atol=1e-9)
+
+
+def test_vasp_follows_mad_by_default(vasp, tmp_path):
+    folder, _ = prepare(oxide(), tmp_path, "vasp", {"extra": {"ncore": 4}})
+    incar = vasp.Incar.from_file(folder / "INCAR")
+    expected = {"ISPIN": 1, "ISMEAR": 0, "SIGMA": 0.05, "NSW": 0, "NCORE": 4}
+    assert {key: incar[key] for key in expected} == expected
+    assert incar["METAGGA"].upper() == "R2SCAN" and not {"MAGMOM", "LDAU"} & incar.keys()
+    assert folder.parent.name == choose_method("vasp").protocol.name
+
+
+def test_vasp_keeps_the_right_atoms_fixed(vasp, tmp_path):
+    atoms = oxide()
+    atoms.constraints = FixAtoms([1])
+    folder, _ = prepare(atoms, tmp_path, "vasp", {"spin": True}, relax=True)
+    assert ase.io.read(folder / "POSCAR").constraints[0].index.tolist() == [2]
+    assert vasp.Incar.from_file(folder / "INCAR")["MAGMOM"] == [2, -2, 0, 0]
+
+
+@pytest.fixture
+def feo(vasp, tmp_path, shared_data):
+    """A real relaxation, of an input whose atoms are not in VASP's order."""
+    real = shared_data / "formats/vasp/FeO-relax"
+    atoms = next(read_structures(real / "vasprun.xml.gz"))[[0, 2, 1, 3]]
+    atoms.set_initial_magnetic_moments([5, 0.6, -5, 0.6])
+    return real, *prepare(atoms, tmp_path, "vasp", MAG188)
+
+
+def test_vasp_gives_site_moments_for_each_ionic_step(feo, vasp, tmp_path):
+    real, folder, again = feo
+    for name in ("OUTCAR.gz", "vasprun.xml.gz"):
+        shutil.copyfile(real / name, folder / name)
+    assert again().frames == 28
+    frames = ase.io.read(tmp_path / "out.xyz", ":")
+    assert [frame.info["is_endpoint"] for frame in frames] == [False] * 27 + [True]
+    assert frames[0].info["program"] == "VASP 5.3.5" and frames[0].info["n_scf_steps"] == 40
+    tables = text_of(real / "OUTCAR.gz").split("magnetization (x)")[1:29]
+    summaries = vasp.Oszicar(real / "OSZICAR").ionic_steps
+    steps = vasp.Vasprun(real / "vasprun.xml.gz", parse_potcar_file=False).ionic_steps
+    for frame, table, summary, step in zip(frames, tables, summaries, steps, strict=True):
+        frame_order = [0, 2, 1, 3]
+        moments = np.array([float(line.split()[-1]) for line in table.splitlines()[4:8]])
+        np.testing.assert_allclose(frame.get_magnetic_moments(), moments[frame_order])
+        np.testing.assert_allclose(frame.get_forces()[frame_order], step["forces"], atol=1e-7)
+        kbar = -1602.1766 * frame.get_stress(voigt=False)
+        np.testing.assert_allclose(kbar, step["stress"], rtol=1e-5, atol=1e-4)
+        assert frame.get_potential_energy() == pytest.approx(summary["F"], abs=1e-5)
+        assert frame.get_magnetic_moment() == pytest.approx(summary["mag"], abs=1e-3)
+
+
+def test_vasp_never_labels_an_unconverged_step(feo, tmp_path):
+    real, folder, again = feo
+    text = text_of(real / "OUTCAR.gz")
+    (folder / "OUTCAR").write_text(text[: len(text) // 2])
+    assert "unfinished" in again().failures[0].reason
+    (folder / "OUTCAR").write_text(text.replace("NELM   =    100", "NELM   =      6"))
+    assert again().failures[0].kind == "unconverged"
+    # Steps 0 and 2 took 40 and 21 cycles.
+    (folder / "OUTCAR").write_text(text.replace("NELM   =    100", "NELM   =     21"))
+    assert not again().failures
+    frames = ase.io.read(tmp_path / "out.xyz", ":")
+    assert [frame.info["ionic_step"] for frame in frames] == [1, *range(3, 28)]
+
+
+def test_a_real_unconverged_vasp_run(feo):
+    real, folder, again = feo
+    shutil.copyfile(real / "OUTCAR.gz", folder / "OUTCAR.gz")
+    shutil.copyfile(real.parent / "vasprun.unconverged.xml.gz", folder / "vasprun.xml.gz")
+    (failure,) = again().failures
+    assert failure.kind == "unconverged" and "100 steps" in failure.reason
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [(MAG188 | {"cutoff": 400}, "decides cutoff itself"), ({"command": "true"}, "POTCAR files")],
+)
+def test_vasp_refuses(vasp, tmp_path, settings, message):
+    with pytest.raises(LimpetError, match=message):
+        label([oxide()], tmp_path / "out.xyz", "vasp", settings=settings)
