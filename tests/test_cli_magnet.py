@@ -5,8 +5,11 @@ from pathlib import Path
 import ase.io
 import numpy as np
 import pytest
+from ase.build import bulk
 from magnets import nickel_oxide, rock_salt
+from spinning import spin_model
 
+import limpet
 from limpet.cli import magnet, main
 from limpet.io.structures import read_structures
 
@@ -111,6 +114,29 @@ def test_exchange_of_the_relaxed_ground_state(run, stand_in):
     result = read("out/exchange.json")
     assert (status, result["monte_carlo"]) == (0, None)
     assert [shell["neighbors"] for shell in result["shells"][:3]] == [6, 6, 6]
+
+
+@pytest.mark.parametrize("spin", ["given", "predicted", "relaxed"])
+def test_a_spin_model_in_each_mode(run, spin):
+    model = spin_model(Path("spin.safetensors"))
+    options = f"NiO.cif -m {model} --spin {spin} -o out"
+    assert run(f"orderings {options} --top 2 --relax 1 --fmax 0.05")[::2] == (0, "")
+    assert run(f"exchange {options} --no-monte-carlo")[::2] == (0, "")
+    search, exchange = read("out/orderings.json"), read("out/exchange.json")
+    assert search["spin"] == exchange["spin"] == spin
+    assert [shell["neighbors"] for shell in exchange["shells"]] == [12, 6]
+    best, frames = search["orderings"][0], list(read_structures("out/orderings.xyz"))
+    assert best["converged"] and frames[0].info["limpet_spin"] == spin
+    energies = [p.energy for p in limpet.load(model, spin=spin).predict(frames)]
+    assert energies == pytest.approx([row["energy_eV"] for row in search["orderings"]], abs=1e-4)
+
+
+@pytest.mark.parametrize(("formula", "a"), [("NiO", 4.19), ("MnO", 4.45)])
+def test_the_built_in_model_finds_type_two(run, formula, a):
+    ase.io.write("oxide.cif", bulk(formula, "rocksalt", a=a, cubic=True))
+    status, out, err = run("orderings oxide.cif -m starter-spin --relax 2")
+    assert (status, err) == (0, "")
+    assert "Lowest: AFM type II, k = (1/2, 1/2, 1/2)" in out
 
 
 @pytest.mark.parametrize("verb", ["orderings", "exchange"])

@@ -33,13 +33,13 @@ def relaxations(formulas):
                 del atoms.arrays["initial_magmoms"]
                 atoms.info = {"material": f"{formula}_01", "structure": "structure_01"}
                 atoms.info |= {"ionic_step": step, "nelm": 11} | ({"spin": run} if run else {})
-                moments = np.array([2, 0, 2 * sign, 0]) * (atoms.numbers > 20)
+                moments = random.normal(2, 0.1, 4) * [1, 0, sign, 0] * (atoms.numbers > 20)
                 atoms.calc = SinglePointCalculator(
                     atoms,
                     energy=0.1 * sign - 0.3 * atoms.numbers.sum(),
                     forces=random.normal(0, 0.05, (4, 3)),
                     stress=random.normal(0, 0.005, 6),
-                    magmoms=moments.astype(float),
+                    magmoms=moments,
                     magmom=moments.sum(),
                 )
                 yield atoms

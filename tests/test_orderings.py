@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -149,6 +150,29 @@ def test_relaxing_gives_the_rhombohedral_exchange_striction():
     assert crystal_of(best.atoms).space_group == "R-3m"
     held = find_orderings(nickel_oxide(), potential, relax=1, cell=False).best
     assert crystal_of(held.atoms).space_group == "Fm-3m"
+
+
+def test_a_relaxation_that_leaves_the_crystal_does_not_win():
+    class Holed(Magnet):
+        """The ferromagnet collapses to 80% of its lengths, and gains energy by that."""
+
+        def _one(self, atoms):
+            if (atoms.get_initial_magnetic_moments() < 0).any():
+                return super()._one(atoms)
+            scale = (atoms.get_volume() / nickel_oxide().get_volume()) ** (1 / 3)
+            pressure = -50 * (scale - 0.8) * scale / (3 * atoms.get_volume())
+            ideal = Atoms(nickel_oxide(), magmoms=atoms.get_initial_magnetic_moments())
+            return replace(
+                super()._one(ideal),
+                energy=-10.5 + 25 * (scale - 0.8) ** 2,
+                stress=-pressure * np.array([1, 1, 1, 0, 0, 0]),
+            )
+
+    ranking = find_orderings(nickel_oxide(), Holed({FCC[1]: 17}, spin="given"), max_cells=2)
+    assert ranking.best.name.kind == "AFM type II" and ranking.best.bond_change < 0.01
+    last = ranking.orderings[-1]
+    assert last.name.kind == "FM" and last.relaxed < ranking.best.relaxed
+    assert "ordering 3 changed a bond by 20%" in ranking.warnings[0]
 
 
 def test_a_large_cell_is_annealed_and_says_so():

@@ -151,8 +151,9 @@ def seed_sizes(
         if chosen - present:
             raise StructureError(f"it has no {_names(chosen - present)}")
     if not chosen or chosen - known:
+        wanted = chosen - known or present & _D_AND_F_BLOCKS or present
         raise StructureError(
-            f"{model.name} has not learned moments for {_names(chosen - known or present)}, "
+            f"{model.name} has not learned moments for {_names(wanted)}, "
             f"only for {_names(known) or 'no element'}"
         )
 

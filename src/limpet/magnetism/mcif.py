@@ -13,7 +13,7 @@ def format_mcif(atoms: Atoms, comments: Sequence[str] = ()) -> str:
     """Every atom, in P1, with its initial moment. Any more symmetry would depend on the axis."""
     counts: Counter[str] = Counter()
     sites, moments = [], []
-    for atom, place in zip(atoms, atoms.get_scaled_positions(), strict=True):
+    for atom, place in zip(atoms, atoms.get_scaled_positions().round(8) % 1, strict=True):
         counts[atom.symbol] += 1
         label = f"{atom.symbol}{counts[atom.symbol]}"
         sites.append(f"{label} {atom.symbol} {' '.join(f'{x:.8f}' for x in place)} 1")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from ase import Atoms
+from ase.neighborlist import neighbor_list
 
 from limpet.errors import LimpetError
 from limpet.magnetism.crystal import MAGNETIC, Crystal, Floats, seed_sizes
@@ -20,6 +21,8 @@ from limpet.simulation import relaxation
 
 MAX_CELLS, MAX_SUPERCELL_SITES, MAX_TOP = 16, 512, 5_000
 _TIE = 5e-6  # eV/atom, about the noise of float32
+_BONDED, _LONGEST_BOND = 1.3, 4.5  # times an atom's shortest distance, and Å
+_STRAYED = 0.15  # a relaxation that changes a bond by a larger share has found another crystal
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,9 @@ def find_orderings(
             keep_symmetry=True,  # the magnetic one, so that the names stay true
             progress=lambda done: progress(0.4 + 0.6 * done / min(relax, len(found))),
         )
-        found[:relax] = _lowest_first(list(map(_relaxed, found, ends)), "relaxed")
+        relaxed = _lowest_first(list(map(_relaxed, found, ends)), "relaxed")
+        # Far from its training data, a model may have holes that lie below any ordering.
+        found[:relax] = sorted(relaxed, key=lambda ordering: ordering.bond_change > _STRAYED)
 
     exhaustive = max_cells * len(crystal.sites) <= EXHAUSTIVE_SITES
     if not exhaustive:
@@ -161,7 +166,18 @@ def _relaxed(ordering: Ordering, end: relaxation.Relaxed) -> Ordering:
         prediction=end.prediction,
         relaxed=end.prediction.energy / len(end.atoms),
         problem=end.problem,
+        bond_change=_bond_change(ordering.atoms, end.atoms),
     )
+
+
+def _bond_change(start: Atoms, end: Atoms) -> float:
+    """The largest, as a share of the bond's length."""
+    first, second, shifts, before = neighbor_list("ijSd", start, _LONGEST_BOND)
+    shortest = np.full(len(start), np.inf)
+    np.minimum.at(shortest, first, before)
+    after = end.positions[second] - end.positions[first] + shifts @ end.cell.array
+    changes = np.abs(np.linalg.norm(after, axis=1) / before - 1)
+    return float(changes[before < _BONDED * shortest[first]].max(initial=0))
 
 
 def _doubts(orderings: list[Ordering]) -> list[str]:
@@ -173,6 +189,11 @@ def _doubts(orderings: list[Ordering]) -> list[str]:
     for rank, ordering in enumerate(orderings, 1):
         if ordering.problem:
             texts.append(f"The relaxation of ordering {rank} did not converge: {ordering.problem}.")
+        if ordering.bond_change > _STRAYED:
+            texts.append(
+                f"The relaxation of ordering {rank} changed a bond by {ordering.bond_change:.0%}: "
+                "it may be another crystal now, and is ranked after those that kept their bonds."
+            )
         signs = np.sign(ordering.atoms.get_initial_magnetic_moments())
         if ((signs * ordering.magmoms)[signs != 0] < MAGNETIC).any():
             changed.append(str(rank))

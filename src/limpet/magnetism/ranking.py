@@ -35,6 +35,7 @@ class Ordering:
     unrelaxed: float  # the full model's
     relaxed: float | None = None
     problem: str | None = None  # why the relaxation did not converge
+    bond_change: float = 0.0  # the largest in the relaxation, as a share of the bond's length
 
     @property
     def magmoms(self) -> Floats:
@@ -107,6 +108,7 @@ class Ranking(Result):
                     "net_moment": float(abs(ordering.magmoms.sum()) / sites.sum()),
                     **{f"{stage}_meV_per_atom": energies[stage][n] for stage in STAGES},
                     "converged": None if ordering.relaxed is None else not ordering.problem,
+                    "bond_change": ordering.bond_change,
                     "energy_eV": ordering.prediction.energy,
                     "file": f"ordering-{n + 1:04}.mcif",
                     "wavevectors": ordering.name.wavevectors.tolist(),

@@ -1,0 +1,34 @@
+"""Write xs-spin.safetensors and s-spin.safetensors: PET's two sizes with spins and random weights.
+
+python benchmarks/make_spin_models.py DIR
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from predicting import random_model
+from spinning import with_spins
+
+from limpet.checkpoints import save_model
+from limpet.network.hypers import Hypers
+from limpet.network.spin import EXCHANGE_CUTOFF
+from limpet.training.start import SIZES
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    folder = parser.parse_args().folder
+    folder.mkdir(exist_ok=True)
+    for size in ("xs", "s"):
+        hypers = Hypers(**SIZES[size]).model_dump()
+        model = with_spins(random_model(elements=tuple(range(1, 84)), **hypers), strength=0.03)
+        model.spin.cutoff = EXCHANGE_CUTOFF
+        save_model(model, folder / f"{size}-spin.safetensors")
+
+
+if __name__ == "__main__":
+    main()
