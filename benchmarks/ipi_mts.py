@@ -2,18 +2,28 @@
 
 import statistics
 import tempfile
+import time
 from contextlib import chdir
+from pathlib import Path
 
 import numpy as np
 from ase.build import bulk
 
 import limpet
 from common import MODELS, make_parser, require_prepared, table
-from ipi_overhead import in_process, write_input
+from ipi_overhead import WARM_UP, write_input
+from limpet.engines.ipi import run
 
 SCHEMES = {"conservative": 1, "direct": 1, "--mts 4": 4, "--mts 8": 8, "--mts 16": 16}
 TIMESTEP = 1.0  # fs, of the inner steps
 SAMPLE = 16  # inner steps between outputs
+
+
+def step_times(potential: limpet.Potential, inner: int) -> list[float]:
+    times: list[float] = []
+    mts = inner if inner > 1 else None
+    run("input.xml", potential, mts=mts, progress=lambda _: times.append(time.perf_counter()))
+    return np.diff(times[WARM_UP:]).tolist()
 
 
 def main() -> None:
@@ -33,7 +43,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
             settings = {"mode": "nve", "temperature": 1200, "timestep": inner * TIMESTEP}
             write_input(atoms, arguments.steps // inner, stride=SAMPLE // inner, **settings)
-            seconds = in_process(potential, mts=inner if inner > 1 else None)
+            seconds = step_times(potential, inner)
             times, energies, temperatures = np.loadtxt("run.out").T
         energies *= 1000 / len(atoms)
         line = np.polyfit(times, energies, 1)
@@ -58,7 +68,7 @@ def main() -> None:
         ]
         for r in records
     ]
-    work.report("ipi_mts", records, table(header, rows))
+    work.report(f"ipi_mts-{Path(model).stem}", records, table(header, rows))
 
 
 if __name__ == "__main__":

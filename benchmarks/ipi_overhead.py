@@ -1,7 +1,7 @@
-"""A step of i-PI for 500 atoms, against the bare calculator on the same trajectory."""
+"""A step of i-PI for 500 atoms, against the bare calculator on the same structures."""
 
 import os
-import statistics
+import signal
 import subprocess
 import sys
 import tempfile
@@ -47,72 +47,73 @@ def write_input(atoms: Atoms, steps: int, **changes: object) -> None:
     Path("input.xml").write_text(INPUT.format(steps=steps, address=ADDRESS, **values))
 
 
-def durations(times: list[float]) -> list[float]:
-    return np.diff(times[WARM_UP:]).tolist()
+class Turns:
+    """Called once a step, it times the bare calculator on the structure that i-PI has just sent."""
+
+    def __init__(self, calculator: limpet.Calculator, potential: limpet.Potential) -> None:
+        self.times: list[tuple[float, float]] = []  # of i-PI's step, and of the calculator
+        self._calculator, self._sent, self._end = calculator, [], time.perf_counter()
+        predict = type(potential).predict
+        potential.predict = lambda batch: self._sent.extend(batch) or predict(potential, batch)
+
+    def __call__(self, _: int) -> None:
+        start = time.perf_counter()
+        if self._sent:
+            self._calculator.get_forces(self._sent[-1])
+        self.times.append((start - self._end, time.perf_counter() - start))
+        self._end = time.perf_counter()
 
 
-def in_process(potential: limpet.Potential, **options: int | None) -> list[float]:
-    times: list[float] = []
-    run("input.xml", potential, progress=lambda _: times.append(time.perf_counter()), **options)
-    return durations(times)
+def in_process(potential: limpet.Potential, turns: Turns) -> None:
+    run("input.xml", potential, progress=turns)
 
 
-def over_socket(potential: limpet.Potential) -> list[float]:
-    times: list[float] = []
+def over_socket(potential: limpet.Potential, turns: Turns) -> None:
+    def alone(done: int) -> None:  # the server's polling must not slow the bare calculator
+        server.send_signal(signal.SIGSTOP)
+        turns(done)
+        server.send_signal(signal.SIGCONT)
+
     command = [sys.executable, Path(sys.executable).with_name("i-pi"), "input.xml"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
         try:
-            note = lambda _: times.append(time.perf_counter())  # noqa: E731
-            serve(f"unix:{ADDRESS}", potential, "start.xyz", progress=note)
+            serve(f"unix:{ADDRESS}", potential, "start.xyz", progress=alone)
         finally:
+            server.send_signal(signal.SIGCONT)
             server.terminate()
-    return durations(times)
-
-
-def bare(calculator: limpet.Calculator, frames: list[Atoms]) -> list[float]:
-    atoms, times = frames[0].copy(), []
-    atoms.calc = calculator
-    for frame in frames:
-        atoms.positions = frame.positions
-        atoms.get_potential_energy(), atoms.get_forces(), atoms.get_stress()
-        times.append(time.perf_counter())
-    return durations(times)
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--model", choices=MODELS, default="xs")
-    parser.add_argument("--steps", type=int, default=24, help="in each round")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
     work = require_prepared(arguments.work)
     calculator = limpet.Calculator(work.model("limpet", arguments.model), device="cpu")
-    potential, frames = calculator.potential, []
+    potential = limpet.load(calculator.potential.model, device="cpu")
 
-    times: dict[str, list[float]] = {"bare calculator": [], "in process": [], "Unix socket": []}
-    with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        write_input(aluminium(5), arguments.steps)
-        predict = potential.predict
-        potential.predict = lambda batch: frames.extend(batch) or predict(batch)
-        in_process(potential)
-        del potential.predict
-        for _ in range(arguments.rounds):
-            times["bare calculator"] += bare(calculator, frames)
-            times["in process"] += in_process(potential)
-            times["Unix socket"] += over_socket(potential)
-    records = [
-        {"route": name, "median_ms": 1e3 * statistics.median(t), "mean_ms": 1e3 * np.mean(t)}
-        for name, t in times.items()
-    ]
+    records = []
+    for name, route in {"in process": in_process, "Unix socket": over_socket}.items():
+        turns = Turns(calculator, potential)
+        with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            write_input(aluminium(5), arguments.steps)
+            route(potential, turns)
+        coupled, bare = 1e3 * np.transpose(turns.times[WARM_UP:])
+        records.append(
+            {
+                "route": name,
+                "ipi_ms": np.median(coupled),
+                "bare_ms": np.median(bare),
+                "overhead": np.median(coupled / bare) - 1,
+                "overhead_of_sums": coupled.sum() / bare.sum() - 1,
+            }
+        )
     rows = [
-        [
-            record["route"],
-            *(f"{record[key]:.1f}" for key in ("median_ms", "mean_ms")),
-            f"{record['median_ms'] / records[0]['median_ms'] - 1:+.1%}",
-        ]
-        for record in records
+        [name, f"{coupled:.1f}", f"{bare:.1f}", *(f"{share:+.1%}" for share in shares)]
+        for name, coupled, bare, *shares in map(dict.values, records)
     ]
-    work.report("ipi_overhead", records, table(["", "median, ms", "mean, ms", "overhead"], rows))
+    header = ["ms per step", "i-PI", "bare calculator", "median overhead", "overhead in all"]
+    work.report("ipi_overhead", records, table(header, rows))
 
 
 if __name__ == "__main__":
