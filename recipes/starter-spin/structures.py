@@ -40,7 +40,7 @@ CELLS = {
     ),
 }
 ORDER = 5 * ["type-II", "type-I"]
-ORDER = [*ORDER[:6], "type-III", *ORDER[6:], *ORDER, "cubic", *ORDER[:6], "type-III", *ORDER[:4]]
+ORDER = [*ORDER[:6], "type-III", *ORDER[6:], *ORDER, "cubic", *ORDER[:7]]
 
 
 def geometry(material: str, kind: str, random: np.random.Generator | None) -> Atoms:
