@@ -129,7 +129,7 @@ def seed_sizes(
     A structure's initial moments say which sites are magnetic, and for the mode "given" how much.
     """
     model = potential.model
-    if potential.spin is None:
+    if model.spin is None:
         raise ModelError(f"{model.name} has no spins; `limpet train --spin` adds them")
     typical = np.zeros(len(chemical_symbols))
     typical[list(model.elements)] = model.spin.typical.numpy()

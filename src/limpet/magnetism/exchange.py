@@ -13,7 +13,7 @@ from limpet.evaluation.text import count, number
 from limpet.magnetism import monte_carlo as sampling
 from limpet.magnetism.crystal import Crystal, seed_sizes
 from limpet.magnetism.heisenberg import CONVENTION, Heisenberg
-from limpet.magnetism.mapping import Mapping, fixed_couplings, map_energies
+from limpet.magnetism.mapping import Mapping, exchange_radius, fixed_couplings, map_energies
 from limpet.magnetism.mean_field import MeanField, mean_field
 from limpet.magnetism.results import Result, Table, fixed
 from limpet.potential import ModelSource, Potential, load
@@ -133,7 +133,7 @@ def find_exchange(
     sampling.check_settings(spins, sweeps, seed)
     potential = model if isinstance(model, Potential) else load(model)
     sizes, warnings = seed_sizes(atoms, potential, magnetic)
-    radius = potential.model.spin.cutoff
+    radius = exchange_radius(potential)
     if cutoff is not None and not 0 < cutoff <= radius:
         raise LimpetError(
             f"cutoff must be above 0 and within the model's exchange radius, {radius:g} Å"

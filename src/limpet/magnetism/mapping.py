@@ -50,12 +50,18 @@ class Mapping:
         return texts
 
 
+def exchange_radius(potential: "Potential") -> float:
+    """Of a spin model, in Å."""
+    assert potential.model.spin is not None
+    return potential.model.spin.cutoff
+
+
 def fixed_couplings(
     crystal: Crystal, potential: "Potential", cutoff: float | None = None
 ) -> Heisenberg:
     """The model's own couplings, at the magnitudes of the ferromagnet: one network pass."""
     # Rounding must not split a shell that lies on the radius.
-    radius = min(potential.model.spin.cutoff - 1e-6, np.inf if cutoff is None else cutoff + 1e-6)
+    radius = min(exchange_radius(potential) - 1e-6, np.inf if cutoff is None else cutoff + 1e-6)
     return Heisenberg.of(crystal, potential.couplings(crystal.atoms), radius)
 
 
@@ -75,7 +81,9 @@ def map_energies(start: Heisenberg, potential: "Potential") -> Mapping:
     change, _, rank, _ = np.linalg.lstsq(design[:, 1:] - means, errors - errors.mean(), rcond=1e-8)
     offset = float(errors.mean() - means @ change)
 
-    lowest = np.abs(predictions[energies.argmin()].magmoms).reshape(-1, len(crystal.atoms))
+    moments = predictions[energies.argmin()].magmoms
+    assert moments is not None
+    lowest = np.abs(moments).reshape(-1, len(crystal.atoms))
     sizes, orbits = lowest.mean(axis=0)[crystal.sites], crystal.orbits
     return Mapping(
         replace(

@@ -1,6 +1,6 @@
 """The figures of orderings and exchange. They are made without pyplot, which keeps global state."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from limpet.magnetism.ranking import Ranking
 
 _BLUE, _GREY, _ORANGE = "#1f66ad", "#6b7480", "#d9730d"
-_HOLLOW = {"color": _GREY, "markerfacecolor": "none"}
+_HOLLOW: dict[str, Any] = {"color": _GREY, "markerfacecolor": "none"}
 _SHOWN = 21  # orderings
 _NAMED = 12  # shells
 

@@ -33,7 +33,7 @@ class Supercell:
     @cached_property
     def cells(self) -> Integers:
         """(cells, 3): where each primitive cell lies."""
-        return np.indices(self.matrix.diagonal()).reshape(3, -1).T
+        return np.indices(self.matrix.diagonal().tolist()).reshape(3, -1).T
 
     @property
     def site_count(self) -> int:

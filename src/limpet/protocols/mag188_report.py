@@ -58,7 +58,7 @@ def _ranking(materials: list[Material]) -> Iterator[str]:
     gaps = _parity("Levels above the DFT ground state", "meV/atom", dft, model)
     gaps.axes[0].axhline(0, color=_GREY, linewidth=0.8, linestyle=":", zorder=0)
     figure, axes = _panel("Order of the levels", "Spearman correlation", "materials")
-    axes.hist([m.ranking.spearman for m in materials], np.linspace(-1.05, 1.05, 22), color=_BLUE)
+    axes.hist([m.ranking.spearman for m in materials], 21, range=(-1.05, 1.05), color=_BLUE)
     axes.locator_params("y", integer=True)
     yield html.figure(gaps, "Energy gaps") + html.figure(figure, "Spearman correlations")
 
