@@ -27,7 +27,7 @@ generate:
   - {subset: mc3d_cluster, from: {subset: mc3d_rattled, parents: crystals.xyz}, count: 10}
 label:
   - starter
-  - {with: starter, settings: {direct: true}, head: direct}
+  - {with: starter, settings: {dtype: float64}, head: double}
 clean: {llpr: false}
 split:
 train: {from: starter, epochs: 1}
@@ -60,11 +60,11 @@ def test_builds_two_levels_and_repeats_only_what_changed():
     result = quietly()
     assert result.ran == ["train", "test"]
     model = limpet.load(result.model).model
-    assert list(model.heads) == ["energy", "energy/direct"]
+    assert list(model.heads) == ["energy", "energy/double"]
     assert all(x.uncertainty and "model-labelled" in x.theory for x in model.heads.values())
     assert len(names("alloy/structures.xyz")) == 2 + 9 + 20 + 10
     assert len(names("alloy/split/test.xyz")) == 3
-    assert names("alloy/split/test.xyz") == names("alloy/split/kept-direct-test.xyz")
+    assert names("alloy/split/test.xyz") == names("alloy/split/kept-double-test.xyz")
     assert "mc3d_rattled" in Path("alloy/test.html").read_text()
 
     shutil.move("alloy", "moved")
@@ -72,7 +72,7 @@ def test_builds_two_levels_and_repeats_only_what_changed():
     Path("in/alloy.yaml").write_text(RECIPE.replace("split:", "split: {group: parent}"))
     assert quietly(output="moved", until="split").ran == ["split"]
     ase.io.write("in/crystals.xyz", [bulk("Cu", cubic=True), bulk("Al", cubic=True, a=4.1)])
-    assert quietly(output="moved", until="label").ran == ["generate", "label", "label direct"]
+    assert quietly(output="moved", until="label").ran == ["generate", "label", "label double"]
 
 
 def test_an_edited_file_is_what_later_steps_see():

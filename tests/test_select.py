@@ -83,6 +83,8 @@ def test_command_copies_frames_in_the_order_of_choice(starter):
 def test_a_spin_model_tells_moments_apart(capsys):
     model = str(spin_model(Path("spin.safetensors")))
     pool = [oxide((m, 0, m, 0), rattle=0.001, seed=n) for m in (2, 0.5) for n in range(4)]
+    for atoms in pool:
+        atoms.arrays["magmoms"] = atoms.arrays.pop("initial_magmoms")
     assert sorted(frame // 4 for frame in select(pool, model, 2, spin="given").frames) == [0, 1]
     write_structures("pool.xyz", [*pool, bulk("Cu")])
     with pytest.raises(SystemExit, match="1"):
