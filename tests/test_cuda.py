@@ -172,10 +172,11 @@ def test_a_step_waits_only_for_the_numbers_of_edges_and_for_the_results(
         atoms.rattle(0.01, seed=step)
         with counted_waits() as waits:
             potential.predict(atoms)
-        # The results are three arrays, fetched in a row. The first call also sets CUDA up.
+        # The results are forces, virials and energies. The first call also sets CUDA up.
         assert len(waits) == 4 or not step, waits
-    if IS_MOCK:  # nothing of the size of the pairs or the edges
-        assert max(mock_device.meter.sent, mock_device.meter.fetched) < 200 * len(atoms)
+    if IS_MOCK:  # no pairs, edges or features
+        assert mock_device.meter.sent < 60 * len(atoms)
+        assert mock_device.meter.fetched < 120 * len(atoms)
 
 
 def test_more_than_65535_atoms_in_one_block(monkeypatch):

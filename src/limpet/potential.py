@@ -15,6 +15,7 @@ from limpet.errors import LimpetError, ModelError, StructureError
 from limpet.evaluators.base import Evaluation, Evaluator
 from limpet.evaluators.batch import Batch
 from limpet.evaluators.extras import with_extras
+from limpet.evaluators.features import Seed, read_out
 from limpet.evaluators.fused import FusedEvaluator
 from limpet.evaluators.indices import Indexer
 from limpet.evaluators.moments import SpinModes, shaped_like_initial
@@ -134,9 +135,8 @@ class Potential:
             if linear.bias is not None
         }
         energy = self._targets["energy"]
-        # (elements, features): the gradient of an atom's energy by its features
-        seeds = energy.scale.numpy()[:, None] * self._last_layers[energy.name][0]
-        self._seeds = seeds.astype(np.float32 if dtype == torch.float32 else np.float64)
+        self._scales, weight = energy.scale.numpy()[:, None], self._last_layers[energy.name][0]
+        self._energy_weight = weight.astype(np.float32 if dtype == torch.float32 else np.float64)
         self._spins = None
         if self.spin is not None:
             target = self._targets["spin"]
@@ -243,14 +243,15 @@ class Potential:
         """(atoms, outputs), scaled."""
         target = self._targets[quantity]
         weight, bias = self._last_layers[target.name]
-        values = np.einsum("af,of->ao", evaluation.features[target.name], weight) + bias
+        values = read_out(evaluation.features[target.name], weight) + bias
         return values * target.scale.numpy()[rows, None]
 
     def _evaluate(self, structures: Sequence[Atoms], derivatives: bool) -> Batch:
         geometry = Geometry.of(structures)
         indices = self._indexer(structures)
         pairs, rows = self._find_pairs(geometry), indices["element"]
-        seeds, spins = {self._targets["energy"].name: self._seeds[rows]}, None
+        seeds = {self._targets["energy"].name: Seed(self._scales[rows], self._energy_weight)}
+        spins = None
         if self._spins is None:
             evaluation = self._evaluator.evaluate(pairs, indices, seeds if derivatives else None)
         else:

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from limpet.evaluators.features import Features, Seed
 from limpet.graph.cutoffs import Cutoffs
 from limpet.graph.geometry import Floats, Integers
 from limpet.graph.pairs import Pairs
@@ -16,14 +17,14 @@ from limpet.network.hypers import Hypers
 # An atom costs about as much as this many edges.
 _EDGES_PER_ATOM = 5
 
-Seeds = Mapping[str, NDArray[np.floating]]  # by target, (atoms, features); zero if left out
+Seeds = Mapping[str, Seed]  # by target; zero if left out
 
 
 @dataclass(frozen=True)
 class Evaluation:
     """Per atom. Derivatives are of the sum of the seeds times the features."""
 
-    features: dict[str, NDArray[np.floating]]  # by target, (atoms, features)
+    features: dict[str, Features]  # by target
     forces: Floats | None = None  # (atoms, 3)
     virials: Floats | None = None  # (atoms, 3, 3), the derivative by strain
     magnitudes_g: Floats | None = None  # (atoms, magnitudes)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from limpet.evaluators.features import Features, totals
 from limpet.evaluators.moments import SpinState
 from limpet.graph.geometry import Floats, Geometry, Integers
 from limpet.graph.pairs import Pairs
@@ -16,7 +16,7 @@ class Batch(NamedTuple):
     geometry: Geometry
     pairs: Pairs
     indices: Mapping[Index, Integers]
-    features: NDArray[np.floating]  # (atoms, features): the energy's last layer, in its dtype
+    features: Features  # the energy's last layer, in its dtype
     energies: Floats  # (atoms,)
     forces: Floats | None  # (atoms, 3)
     virials: Floats | None  # (atoms, 3, 3)
@@ -27,5 +27,4 @@ class Batch(NamedTuple):
 
     def total_features(self) -> Floats:
         """(structures, features)."""
-        parts = (self.features[atoms] for atoms in self.geometry.slices)
-        return np.array([part.sum(axis=0, dtype=np.float64) for part in parts])
+        return totals(self.features, self.geometry)

@@ -7,6 +7,7 @@ import numpy as np
 
 from limpet.evaluators.base import Evaluator
 from limpet.evaluators.batch import Batch
+from limpet.evaluators.features import Seed, on_host
 from limpet.graph.geometry import Floats
 from limpet.network.llpr import LLPR
 from limpet.network.spin import magnitudes
@@ -25,7 +26,7 @@ def with_extras(
     slices = batch.geometry.slices
     found: list[dict[str, Floats]] = [{} for _ in predictions]
     if "energies_uncertainty" in extras:
-        sigmas = llpr.atomic_sigma(batch.features)
+        sigmas = llpr.atomic_sigma(on_host(batch.features))
         for fields, atoms in zip(found, slices, strict=True):
             fields["energies_uncertainty"] = sigmas[atoms]
     if llpr.members is not None and any(name in ENSEMBLE_EXTRAS for name in extras):
@@ -52,11 +53,11 @@ def _deviations(
     forces = np.empty((len(batch.energies), 3, len(members)))
     stresses = np.zeros((len(batch.geometry.cells), 6, len(members)))
     # The same for every atom, and nothing on the column that carries the bias.
-    seeds = np.zeros((len(batch.energies), members.shape[1] + 1), batch.features.dtype)
+    ones, rows = np.ones((len(batch.energies), 1)), np.pad(members, ((0, 0), (0, 1)))
     sizes = None if batch.spins is None else magnitudes(batch.spins.moments)
-    for number, member in enumerate(members):
-        seeds[:, :-1] = member
-        evaluation = evaluator.evaluate(batch.pairs, batch.indices, {target: seeds}, sizes)
+    for number, row in enumerate(rows):
+        seeds = {target: Seed(ones, row[None])}
+        evaluation = evaluator.evaluate(batch.pairs, batch.indices, seeds, sizes)
         assert evaluation.forces is not None and evaluation.virials is not None
         forces[..., number] = evaluation.forces
         for n, stress in enumerate(batch.geometry.stresses(evaluation.virials)):

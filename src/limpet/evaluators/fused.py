@@ -62,7 +62,7 @@ class FusedEvaluator:
         arrays |= {recording.GEOMETRY_G.name: geometry_g, recording.WEIGHTS_G.name: weights_g}
         if seeds is not None:
             for target in self._targets:
-                seed = seeds[target] if target in seeds else np.zeros(shape, np.float32)
+                seed = seeds[target].on_host() if target in seeds else np.zeros(shape, np.float32)
                 arrays[recording.seeds_name(target)] = np.ascontiguousarray(seed, np.float32)
         self._replayer.start(edges, indices)
         self._sweep(self._replayer.bind(arrays), backward=seeds is not None)

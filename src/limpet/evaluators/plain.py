@@ -11,6 +11,7 @@ from torch import Tensor
 
 from limpet.errors import StructureError
 from limpet.evaluators.base import Evaluation, Seeds, cutoffs_of, split_blocks
+from limpet.evaluators.features import Features
 from limpet.graph.geometry import Floats, Integers
 from limpet.graph.pairs import Pairs
 from limpet.graph.placed import PlacedPairs, recomputed, sum_over_pairs
@@ -150,13 +151,15 @@ class PlainEvaluator:
         )
         gradients: list[Tensor] = []
         if seeds is not None:
-            cotangents = [to_device(seed, device, dtype) for seed in seeds.values()]
+            cotangents = [seed.on(device, dtype) for seed in seeds.values()]
             first, *others = torch.autograd.grad([features[t] for t in seeds], inputs, cotangents)
             ends = placed.centers, placed.neighbors
             gradients += [
                 *sum_over_pairs(len(pairs.points), *ends, vectors.detach(), first),
                 *others,
             ]
-        # Only now that all the work is queued does the host wait for it.
-        arrays = {target: values.numpy(force=True) for target, values in features.items()}
+        arrays: dict[str, Features] = {
+            target: x.numpy(force=True) if device.type == "cpu" else x.detach()
+            for target, x in features.items()
+        }
         return Evaluation(arrays, *(x.numpy(force=True) for x in gradients))

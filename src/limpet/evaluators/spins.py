@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from limpet.evaluators.base import Evaluation, Evaluator, Seeds
+from limpet.evaluators.features import Features, Seed, read_out
 from limpet.graph.fields import SHELLS, shell_shares
 from limpet.graph.fused_fields import shell_sums, shell_sums_vjp
 from limpet.graph.geometry import Floats, Integers
@@ -37,11 +38,13 @@ class _Readout:
         self._transposed = np.ascontiguousarray(self._weight.T)
         self._bias = (last.bias.cpu().numpy() * units)[columns]
 
-    def __call__(self, features: NDArray[np.floating]) -> Floats:
+    def __call__(self, features: Features) -> Floats:
+        if isinstance(features, torch.Tensor):
+            return np.asarray(read_out(features, self._weight) + self._bias)
         return np.asarray(product(features, self._transposed) + self._bias)
 
-    def seeds(self, *outputs_g: Floats) -> NDArray[np.floating]:
-        return product(np.concatenate(outputs_g, axis=1), self._weight)
+    def seeds(self, *outputs_g: Floats) -> Seed:
+        return Seed(np.concatenate(outputs_g, axis=1), self._weight)
 
 
 class SpinEvaluator:
@@ -68,7 +71,7 @@ class SpinEvaluator:
     def _pull_back(
         self, pairs: Pairs, rows: Integers, moments: Floats, factors: Floats, vectors: Floats
     ) -> tuple[Floats, Floats, Floats]:
-        """Of the sum of factors_ik vectors_i . field_ik: d/d saturated moments, forces and virials."""
+        """Of the sum of factors_ik vectors_i . field_ik: d/d saturated moments, forces, virials."""
         channels = self._channels[rows]
         fields_g = (factors[:, :, None] * vectors[:, None, :]).reshape(len(rows), SHELLS, -1)
         sources = self._sources(rows, moments)
