@@ -1,5 +1,7 @@
 """Atoms trained per second, on energies, forces and stresses: `limpet train` and `mtt train`."""
 
+import gzip
+import io
 import json
 import re
 import shutil
@@ -82,7 +84,8 @@ def measure(work: Work, size: str, source: Path, count: int, epochs: int) -> dic
     folder = work.folder / "scratch" / f"training-{size}"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    frames = ase.io.read(source, ":")
+    # ASE seeks to each frame, which in a compressed file means starting again.
+    frames = ase.io.read(io.StringIO(gzip.decompress(source.read_bytes()).decode()), ":", "extxyz")
     frames = frames[:: len(frames) // count][:count]
     ase.io.write(folder / "train.xyz", frames)
     ase.io.write(folder / "validation.xyz", frames[:2])  # so few that validation hardly counts
