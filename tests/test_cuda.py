@@ -195,10 +195,10 @@ def test_more_than_65535_atoms_in_one_block(monkeypatch):
 
 def test_blocks_keep_to_a_memory_budget(monkeypatch):
     # CUDA's allocator deals in pieces of 20 MB, so that it needs a larger case.
-    repeats, budget = (4, 50e6) if IS_MOCK else (12, 1400e6)
+    repeats = 4 if IS_MOCK else 12
     widths = {"d_pet": 64, "d_node": 128, "d_feedforward": 128}
     model, atoms = random_model(num_neighbors_adaptive=8, **widths), crystal(repeats)
-    with memory_budget(budget):
+    with memory_budget(85e3 * len(atoms)):
         found, expected = both(model)
         assert_all_close(found.predict(atoms), expected.predict(atoms), NOISE["float32"])
         monkeypatch.setattr(plain, "_BLOCK_SHARE", 1e6)

@@ -20,12 +20,12 @@ from limpet.kernels.plain import PlainOps
 from limpet.kernels.transfer import to_device
 from limpet.network.pet import PET, REVERSE, Feature
 
-# Edges times layer width in one block; about 0.5 GB of activations in float32.
+# Edges times layer width in one block; about 1.3 GB of activations in float32.
 BLOCK_NUMBERS = 2**22
 _FEWEST_NUMBERS = 2**14
-_ACTIVATIONS = 32  # for each of those numbers
+_ACTIVATIONS = 80  # for each of those numbers; about 66 in XS and 82 in S
 _BLOCK_SHARE = 0.2  # of a GPU's memory; the rest is for the pairs and for what the stages hand on
-_NUMBERS_PER_PAIR = 8  # what the adaptive cutoff costs, in the same unit
+_NUMBERS_PER_PAIR = 4  # what the adaptive cutoff costs, in the same unit
 
 
 def free_bytes(device: torch.device) -> float | None:
