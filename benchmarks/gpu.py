@@ -92,7 +92,7 @@ def main() -> None:
     add_choice(parser, "--models", ("xs", "s"))
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu: a dry run")
     parser.add_argument("--minutes", type=float, default=7.5, help="later work is stopped")
-    parser.add_argument("--atoms", type=int, default=1_000_000, help="of the largest system")
+    parser.add_argument("--atoms", type=int, default=1_000_000, help="the most, roughly")
     parser.add_argument("--frames", type=int, default=320, help="to train on")
     parser.add_argument("--epochs", type=int, default=10, help="to train for")
     options = parser.parse_args()
