@@ -32,7 +32,7 @@ class Fickle(EMT):
         while act == "hang" and not log.with_suffix(".go").exists():
             time.sleep(0.02)
         super().calculate(atoms, properties, system_changes)
-        if act == "nan":
+        if act == "garble":
             self.results["forces"] = self.results["forces"] * np.nan
 
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import ExitStack
+from functools import partial
 
 import ase.io
 import numpy as np
@@ -125,7 +126,7 @@ def test_relaxations_mark_only_true_endpoints(tmp_path):
 
 
 def test_failures_are_recorded_and_never_become_labels(tmp_path):
-    source = write_acts(tmp_path, ["ok", "raise", "diverge", "nan", "die", "ok"])
+    source = write_acts(tmp_path, ["ok", "raise", "diverge", "garble", "die", "ok"])
     summary = label(source, out := tmp_path / "out.xyz", Fickle(), workers=2)
     assert [frame.info["frame_id"] for frame in read(out)] == [0, 5]
     assert_emt(read(out))
@@ -159,7 +160,9 @@ def test_a_time_out_is_tried_again_only_with_more_time(tmp_path, capsys):
 def test_a_killed_run_leaves_no_process_and_repeats_nothing(tmp_path, sent):
     source, out = write_acts(tmp_path, ["ok", "ok", "ok", "hang", "ok"]), tmp_path / "out.xyz"
     command = [*LIMPET, "label", source, "--with", FICKLE, "-o", out, "--timeout", "900"]
-    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE, text=True) as driver:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # background jobs ignore it
+    options = {"stderr": subprocess.PIPE, "text": True, "preexec_fn": heed}
+    with subprocess.Popen(command, env=environment(), **options) as driver:
         try:
             wait_for(lambda: len(calls(tmp_path)) == 4 or driver.poll() is not None)
         finally:

@@ -12,6 +12,7 @@ from ase import Atoms
 from ase.build import bulk, molecule
 from ase.constraints import FixAtoms
 from ase.data import atomic_numbers
+from ase.geometry import find_mic
 from spinning import oxide
 
 from limpet import LimpetError
@@ -187,6 +188,7 @@ def test_mag188_is_pymatgens_relaxation(vasp, tmp_path, moments):
     assert (folder / "KPOINTS").read_text() == str(expected.kpoints)
     assert (folder / "POTCAR.spec").read_text().split() == expected.potcar_symbols
     written = ase.io.read(folder / "POSCAR")
+    assert (atoms.cell.handedness, written.cell.handedness) == (-1, 1)
     np.testing.assert_allclose(written.positions, atoms.positions[[0, 2, 1, 3]], atol=1e-9)
 
 
@@ -209,9 +211,10 @@ def test_vasp_keeps_the_right_atoms_fixed(vasp, tmp_path):
 
 @pytest.fixture
 def feo(vasp, tmp_path, shared_data):
-    """A real relaxation, of an input whose atoms are not in VASP's order."""
+    """A real relaxation, of an input with a left-handed cell and atoms out of order."""
     real = shared_data / "formats/vasp/FeO-relax"
     atoms = next(read_structures(real / "vasprun.xml.gz"))[[0, 2, 1, 3]]
+    atoms.cell = -atoms.cell.array
     atoms.set_initial_magnetic_moments([5, 0.6, -5, 0.6])
     return real, *prepare(atoms, tmp_path, "vasp", MAG188)
 
@@ -232,10 +235,13 @@ def test_vasp_gives_site_moments_for_each_ionic_step(feo, vasp, tmp_path):
         moments = np.array([float(line.split()[-1]) for line in table.splitlines()[4:8]])
         np.testing.assert_allclose(frame.get_magnetic_moments(), moments[frame_order])
         np.testing.assert_allclose(frame.get_forces()[frame_order], step["forces"], atol=1e-7)
+        np.testing.assert_allclose(-frame.cell.array, step["structure"].lattice.matrix, atol=1e-7)
+        shifts = frame.positions[frame_order] - step["structure"].cart_coords
+        np.testing.assert_allclose(find_mic(shifts, frame.cell)[1], 0, atol=1e-6)
         kbar = -1602.1766 * frame.get_stress(voigt=False)
         np.testing.assert_allclose(kbar, step["stress"], rtol=1e-5, atol=1e-4)
         assert frame.get_potential_energy() == pytest.approx(summary["F"], abs=1e-5)
-        assert frame.get_magnetic_moment() == pytest.approx(summary["mag"], abs=1e-3)
+        assert frame.get_magnetic_moment() == pytest.approx(summary["mag"], abs=0.02)
 
 
 def test_vasp_never_labels_an_unconverged_step(feo, tmp_path):

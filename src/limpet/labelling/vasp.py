@@ -87,6 +87,7 @@ class Vasp(Licensed):
         from pymatgen.io.vasp.sets import VaspInputSet
 
         atoms = boxed(job.atoms, self.settings.vacuum)[_order(job.atoms)]
+        atoms.cell = atoms.cell.array * self._handedness(job)
         structure = AseAtomsAdaptor.get_structure(atoms)
         config = self._config | {"INCAR": self._tags(job)}
         if not self.always_relaxes:
@@ -110,6 +111,10 @@ class Vasp(Licensed):
                 (folder / name).unlink(missing_ok=True)
             with atomic_path(folder / self.last_input) as temporary:
                 inputs.incar.write_file(temporary)
+
+    def _handedness(self, job: Job) -> int:
+        """VASP needs a right-handed cell. To give it one, pymatgen would mirror the atoms too."""
+        return boxed(job.atoms, self.settings.vacuum).cell.handedness
 
     def _tags(self, job: Job) -> dict[str, Any]:
         settings, relax = self.settings, job.relax
@@ -141,7 +146,7 @@ class Vasp(Licensed):
         with open_text(outcar) as file:
             text = file.read()
         cycles = dict(re.findall(r"- Iteration +(\d+)\( *(\d+)\)", text)).values()
-        back, ordered = np.argsort(_order(job.atoms)), []
+        back, handedness, ordered = np.argsort(_order(job.atoms)), self._handedness(job), []
         for step, (frame, log, scf_steps) in enumerate(zip(frames, logged, cycles, strict=False)):
             if step in unconverged:
                 continue
@@ -151,7 +156,8 @@ class Vasp(Licensed):
             results = frame.calc.results | (moments if self.spin else dict.fromkeys(moments))
             for key in ("forces", "magmoms"):
                 results[key] = None if results.get(key) is None else results[key][back]
-            atoms = Atoms(frame.numbers[back], frame.positions[back], cell=frame.cell, pbc=True)
+            cell = frame.cell.array * handedness
+            atoms = Atoms(frame.numbers[back], frame.positions[back], cell=cell, pbc=True)
             atoms.info |= {"n_scf_steps": int(scf_steps), "ionic_step": step}
             atoms.calc = SinglePointCalculator(atoms, **results)
             ordered.append(atoms)
@@ -161,17 +167,19 @@ class Vasp(Licensed):
 
 def _read_output(path: Path, format: str, job: Job) -> tuple[list[Atoms], set[int | None]]:
     """Its frames, and the unconverged ones, from which a relaxation may have recovered."""
+    markers = MARKERS[format]
     options: dict[str, Any] = {"format": format, "parallel": False, "do_not_split_by_at_sign": True}
     try:
         with open_text(path) as file:
-            faults = list(find_faults(file, MARKERS[format]))
-        cut_off = faults and "converge" not in faults[-1].cause
-        frames = [] if cut_off else list(ase.io.iread(path, **options))
+            faults = list(find_faults(file, markers))
+        with open_text(path) as file:
+            last = sum(markers.frame_done in line for line in file) - 1
+        failed = faults and (not job.relax or (faults[-1].index or 0) >= last)
+        frames = [] if failed else list(ase.io.iread(path, **options))
     except Exception as error:  # ASE's parsers fail with every kind of exception
         raise LimpetError(f"{path} is not a valid output ({error!r:.200})") from None
-    if faults and (not job.relax or (faults[-1].index or 0) >= len(frames) - 1):
-        fault = faults[-1 if job.relax else 0]
-        raise frame_error(path, fault.index or 0, fault.cause)
+    if failed:
+        raise frame_error(path, faults[-1].index or 0, faults[-1].cause)
     if not frames:
         raise LimpetError(f"{path} has no ionic step")
     return frames, {fault.index for fault in faults}
