@@ -136,7 +136,7 @@ class Potential:
         }
         energy = self._targets["energy"]
         self._scales, weight = energy.scale.numpy()[:, None], self._last_layers[energy.name][0]
-        self._energy_weight = weight.astype(np.float32 if dtype == torch.float32 else np.float64)
+        self._energy_weight = weight.astype(np.float32) if dtype == torch.float32 else weight
         self._spins = None
         if self.spin is not None:
             target = self._targets["spin"]
