@@ -10,5 +10,5 @@ CPU = torch.device("cpu")
 
 def to_device(values: ArrayLike, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """CUDA stages unpinned memory before the call returns, so `values` may change afterwards."""
-    tensor = torch.from_numpy(np.require(values, requirements="CW"))
+    tensor = torch.from_numpy(np.require(values, requirements=["C", "W"]))
     return tensor.to(dtype=dtype).to(device, non_blocking=True)
