@@ -10,6 +10,7 @@ import pytest
 from ase import Atoms, units
 from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
+from predicting import fixture_model
 
 import limpet
 from limpet.cli import main
@@ -160,6 +161,16 @@ def test_frames_beyond_the_models_elements_are_reported(starter, tmp_path, share
     dft = [shared_data / "mad/mendeleev-dft-01.xyz"]
     result = mendeleev(starter, tmp_path, steps=1, elements="Mg,O", replicas=2, dft=dft)
     assert result.forces is None and "not trained on Po" in result.warnings[0]
+
+
+def test_the_papers_frames_are_scored_on_forces(tmp_path, shared_data):
+    dft, model = sorted(shared_data.glob("mad/mendeleev-dft-*.xyz")), limpet.load(fixture_model())
+    result = mendeleev(model, tmp_path, steps=1, elements="Mg,O", replicas=2, dft=dft)
+    frames = [ase.io.read(path) for path in dft]
+    pairs = zip(model.predict(frames), frames, strict=True)
+    error = np.abs([found.forces - atoms.get_forces() for found, atoms in pairs]).mean()
+    assert result.to_dict()["dft"]["force_mae"] == pytest.approx(1000 * error, rel=1e-4)
+    assert "Forces on 5 DFT frames" in str(result)
 
 
 def test_a_spin_model_starts_from_atomic_moments(tmp_path):
