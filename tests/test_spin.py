@@ -197,3 +197,12 @@ def test_the_commands_take_dft_moments_as_given_and_initial_ones_as_guesses(tmp_
     ase.io.write(source, oxide())
     assert run("predict", source, "-o", output, "--spin", "given")
     assert "in.xyz, frame 0: it has no magnetic moments" in capsys.readouterr().err
+
+
+def test_a_guess_on_an_element_without_spin_training_is_refused():
+    model = with_spins(random_model(elements=(8, 28)))
+    model.spin.typical[1] = model.spin.largest[1] = 0
+    with pytest.raises(limpet.StructureError, match="never seen one on Ni"):
+        limpet.load(model).predict(oxide())
+    (prediction,) = limpet.load(model).predict(oxide([0, 0, 0, 0]))
+    assert not prediction.magmoms.any()

@@ -38,8 +38,9 @@ def train(
     ] = None,
     size: Annotated[Size | None, typer.Option(help="By default, by the amount of data.")] = None,
     spin: Annotated[
-        bool, typer.Option("--spin", help="Learn how the energy depends on the site moments.")
-    ] = False,
+        bool | None,
+        typer.Option("--spin/--no-spin", help="Learn how the energy depends on the site moments."),
+    ] = None,
     minutes: Annotated[float | None, typer.Option(help="How long to train; 10 by default.")] = None,
     epochs: Annotated[int | None, typer.Option(help="How long to train, reproducibly.")] = None,
     validation: Annotated[
@@ -66,7 +67,7 @@ def train(
         return {name: value for name, value in values.items() if value is not None}
 
     settings = given(start=start, tune=tune, replay=replay, size=size, device=device)
-    settings |= given(minutes=minutes, epochs=epochs, seed=seed, spin=spin or None)
+    settings |= given(minutes=minutes, epochs=epochs, seed=seed, spin=spin)
     of_data = given(validation=validation, theory=theory, energy_key=energy_key)
     of_data |= given(forces_key=forces_key, stress_key=stress_key, virial_key=virial_key)
     of_data |= given(magmoms_key=magmoms_key)

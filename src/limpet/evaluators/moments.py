@@ -14,7 +14,7 @@ from limpet.graph.geometry import Floats, Geometry, Integers
 from limpet.graph.pairs import Pairs
 from limpet.kernels.ops import Index
 from limpet.network.model import Model
-from limpet.network.spin import seed_moments
+from limpet.network.spin import MAGNETIC, seed_moments
 
 _MOST_STEPS = 300
 _LONGEST_STEP = 0.2  # μB
@@ -70,6 +70,7 @@ class SpinModes:
         rows, evaluator = indices["element"], self.evaluator
         moments = start = initial_moments(structures, self._mode)
         if self._mode != "given":
+            self._check_guesses(moments, rows, geometry)
             start = seed_moments(moments, self._typical[rows])
             moments = evaluator.predict_moments(pairs, indices, start)
         if self._mode == "relaxed":
@@ -86,6 +87,19 @@ class SpinModes:
             more = evaluator.predict_moments_vjp(pairs, indices, start, result.moments_g)
             result = result._replace(evaluation=result.evaluation.plus(*more))
         return SpinState(moments, result)
+
+    def _check_guesses(self, guesses: Floats, rows: Integers, geometry: Geometry) -> None:
+        """An extended model knows elements that its spin training lacked, but not their moments."""
+        unknown = (np.linalg.norm(guesses, axis=1) >= MAGNETIC) & (self._largest[rows] == 0)
+        if unknown.any():
+            place = int(unknown.argmax())
+            index, atom = geometry.locate(place)
+            symbol = chemical_symbols[self._model.elements[rows[place]]]
+            raise StructureError(
+                f"atom {atom} has an initial moment, but {self._model.name} has never seen one on "
+                f"{symbol}; give zero if it is not magnetic",
+                index,
+            )
 
     def _check_range(self, moments: Floats, rows: Integers, geometry: Geometry) -> None:
         sizes = np.linalg.norm(moments, axis=1)
