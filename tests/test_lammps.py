@@ -1,11 +1,6 @@
 """The LAMMPS coupling, with the real program."""
 
-import json
-import os
-import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import ase.io
@@ -14,12 +9,13 @@ import pytest
 from ase import units
 from ase.build import bulk
 from ase.io.lammpsdata import write_lammps_data
+from predicting import random_model, rattled
+from spinning import spin_model
 
 import limpet
 from limpet.cli import main
 from limpet.engines.lammps import attach, start
 from limpet.errors import LimpetError
-from predicting import random_model, rattled
 
 pytest.importorskip("lammps", reason="needs LAMMPS's Python module")
 pytestmark = pytest.mark.programs
@@ -316,7 +312,7 @@ def test_command_exits_with_the_models_error(atoms, capfd):
     Path("in.lmp").write_text(f"{READ}set atom 1*2 x 1 y 1 z 1\nrun 5\n")
     status, output = command_line(capfd, "--types", "Si,C", "-in", "in.lmp", *QUIET)
     assert status == 1
-    assert "in.lmp, line 5: step 0: atoms 0 and 1 are on the same spot (counted" in output.err
+    assert "in.lmp, line 5: step 0: atoms ID 1 and ID 2 are on the same spot" in output.err
 
 
 def test_command_names_the_line_of_lammps_own_error(atoms, capfd):
@@ -327,8 +323,6 @@ def test_command_names_the_line_of_lammps_own_error(atoms, capfd):
 
 
 def test_spin_model_takes_its_moments_by_id(lmp, atoms, tmp_path):
-    from spinning import spin_model
-
     potential = limpet.load(spin_model(tmp_path / "spin.safetensors"), device="cpu")
     pair = potential.model.trained_elements[-2:]
     atoms.numbers = np.where(atoms.numbers == 14, *pair)
@@ -347,69 +341,42 @@ def test_spin_model_takes_its_moments_by_id(lmp, atoms, tmp_path):
         lmp.commands_string("group gone id 1\ndelete_atoms group gone\nrun 0")
 
 
+@pytest.mark.parametrize("mode", ["given", "predicted", "relaxed"])
+def test_command_runs_and_records_each_spin_mode(atoms, capfd, mode):
+    model = spin_model("spin.safetensors")
+    atoms.symbols = ["Ni" if symbol == "Si" else "O" for symbol in atoms.symbols]
+    write_lammps_data("in.data", atoms, specorder=["Ni", "O"], masses=True)
+    Path("in.lmp").write_text(f"{READ}{OBSERVE}run 0\n")
+    command = [
+        "-m",
+        model,
+        "--spin",
+        mode,
+        "--types",
+        "Ni,O",
+        "-in",
+        "in.lmp",
+        "--moments",
+        "m.xyz",
+    ]
+    ase.io.write("m.xyz", atoms)
+    status, output = command_line(capfd, *command)
+    assert status == 1 and "m.xyz has no moments" in output.err
+
+    moments = np.resize([2.0, 0, -2, 0], len(atoms))
+    atoms.arrays["magmoms" if mode == "given" else "initial_magmoms"] = moments
+    ase.io.write("m.xyz", atoms)
+    status, output = command_line(capfd, *command)
+    assert not status, output.err
+    assert f'"spin": "{mode}"' in Path("log.lammps").read_text()
+    atoms.arrays["initial_magmoms"] = moments
+    (expected,) = limpet.load(model, device="cpu", spin=mode).predict(atoms)
+    np.testing.assert_allclose(last_dump()[:, 4:7], expected.forces, atol=1e-3)
+    np.testing.assert_allclose(last_dump()[:, 7], expected.energies, atol=1e-3)
+
+
 def test_example(atoms, capfd):
     script = str(EXAMPLES / "in.silicon")
     status, output = command_line(capfd, "--types", "Si", "-in", script, "-var", "steps", "10")
     assert not status, output.err
     assert "f_limpet[1]" in Path("log.lammps").read_text()
-
-
-def mpirun(*command):
-    pytest.importorskip("mpi4py", reason="needs mpi4py")
-    launcher = shutil.which("mpirun", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    if launcher is None:
-        pytest.skip("needs mpirun")
-    # Importing lammps has set the first, which users must not need.
-    variables = {k: v for k, v in os.environ.items() if k != "LD_LIBRARY_PATH"}
-    return subprocess.run(
-        [launcher, "-n", "2", sys.executable, *command],
-        env=variables | {"OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-
-
-def test_two_ranks_give_the_same_answer(atoms, capfd):
-    """The atoms drift from rank to rank. In the larger box, one rank has none."""
-    row = "print '[$(pe),$(f_limpet[1]),$(pxx),$(pyy),$(pzz),$(pxy),$(pxz),$(pyz)]' append ${out}"
-    Path("in.lmp").write_text(f"""processors * 1 1
-        {READ}{OBSERVE}
-        dump_modify all every 10
-        velocity all set 100 0 0
-        fix md all npt temp 300 300 10 tri 0 0 0.5
-        run 20
-        {row}
-        unfix md
-        change_box all x delta 0 40
-        run 0
-        {row}
-    """)
-    status, output = command_line(capfd, "--types", "Si,C", "-in", "in.lmp", "-var", "out", "one")
-    assert not status, output.err
-    alone = last_dump()
-    arguments = ["-m", "starter", "--types", "Si,C", "-in", "in.lmp", "-var", "out", "two"]
-    run = mpirun("-m", "limpet", "lammps", *arguments)
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert "on 2 procs" in run.stdout and run.stdout.count("Model: starter") == 1
-    one, two = (list(map(json.loads, Path(name).read_text().split())) for name in ("one", "two"))
-    np.testing.assert_allclose(np.array(two)[:, :2], np.array(one)[:, :2], atol=1e-4)
-    np.testing.assert_allclose(np.array(two)[:, 2:], np.array(one)[:, 2:], atol=5)  # bar
-    np.testing.assert_allclose(last_dump()[:, :8], alone[:, :8], atol=1e-4)
-    np.testing.assert_allclose(last_dump()[:, 8:] * BAR, alone[:, 8:] * BAR, atol=2e-4)
-
-
-def test_a_failure_on_one_rank_ends_all(atoms):
-    Path("fail.py").write_text(f"""
-from limpet.engines.lammps import attach, start
-
-lmp = start({QUIET})
-attach(lmp, "starter", "Si,C")
-lmp.commands_string({READ!r})
-if lmp.extract_setting("world_rank") == 1:
-    lmp.extract_box = None
-lmp.command("run 10")
-""")
-    run = mpirun("fail.py")
-    assert run.returncode != 0
-    assert "TypeError" in run.stderr

@@ -23,7 +23,7 @@ from limpet.evaluators.plain import PlainEvaluator
 from limpet.evaluators.repulsion import repulsion
 from limpet.evaluators.spins import SpinEvaluator
 from limpet.graph.geometry import Floats, Geometry, Integers
-from limpet.graph.pairs import PairFinder, centers_of, vectors_of
+from limpet.graph.pairs import PairFinder, Pairs, centers_of, vectors_of
 from limpet.network.folding import Weights
 from limpet.network.llpr import LLPR
 from limpet.network.model import Model
@@ -197,6 +197,14 @@ class Potential:
                 raise ModelError(f"{self.model.name} has no {name}: that needs {needs}")
         return list(self._stream(structures, partial(self._predict, extras=extras)))
 
+    def predict_part(self, atoms: Atoms, find_pairs: Callable[[Geometry], Pairs]) -> Prediction:
+        """For some of a system's atoms, whose pairs have a halo; see `parallel.domain`.
+
+        The energy and its uncertainty are the whole system's. The stress is these atoms' share.
+        """
+        with self._lock:
+            return self._predict([atoms], (), find_pairs)[0]
+
     def energies_and_features(
         self, structures: Atoms | Iterable[Atoms]
     ) -> Iterator[tuple[float, int, Floats]]:
@@ -246,10 +254,15 @@ class Potential:
         values = read_out(evaluation.features[target.name], weight) + bias
         return values * target.scale.numpy()[rows, None]
 
-    def _evaluate(self, structures: Sequence[Atoms], derivatives: bool) -> Batch:
+    def _evaluate(
+        self,
+        structures: Sequence[Atoms],
+        derivatives: bool,
+        find_pairs: Callable[[Geometry], Pairs] | None = None,
+    ) -> Batch:
         geometry = Geometry.of(structures)
         indices = self._indexer(structures)
-        pairs, rows = self._find_pairs(geometry), indices["element"]
+        pairs, rows = (find_pairs or self._find_pairs)(geometry), indices["element"]
         seeds = {self._targets["energy"].name: Seed(self._scales[rows], self._energy_weight)}
         spins = None
         if self._spins is None:
@@ -269,10 +282,9 @@ class Potential:
         forces, virials = evaluation.forces, evaluation.virials
         if self.direct:
             forces = self._output("direct_forces", evaluation, rows)
-            means = (
-                np.add.reduceat(forces, geometry.starts[:-1]) / np.diff(geometry.starts)[:, None]
-            )
-            forces -= means[geometry.structure_of_atom]
+            sums = pairs.halo.sum(np.add.reduceat(forces, geometry.starts[:-1]))
+            sizes = pairs.halo.sum(np.diff(geometry.starts))
+            forces -= (sums / sizes[:, None])[geometry.structure_of_atom]
             if "direct_stress" in self._targets:
                 virials = self._output("direct_stress", evaluation, rows).reshape(-1, 3, 3)
 
@@ -289,8 +301,13 @@ class Potential:
         totals, sizes = batch.total_energies().tolist(), map(len, structures)
         return list(zip(totals, sizes, batch.total_features(), strict=True))
 
-    def _predict(self, structures: Sequence[Atoms], extras: Collection[str]) -> list[Prediction]:
-        batch = self._evaluate(structures, derivatives=not self.direct)
+    def _predict(
+        self,
+        structures: Sequence[Atoms],
+        extras: Collection[str],
+        find_pairs: Callable[[Geometry], Pairs] | None = None,
+    ) -> list[Prediction]:
+        batch = self._evaluate(structures, not self.direct, find_pairs)
         assert batch.forces is not None
         totals = batch.total_energies()
         stresses = None if batch.virials is None else batch.geometry.stresses(batch.virials)

@@ -50,15 +50,18 @@ def lammps(
     """Run a LAMMPS input with a model as its potential.
 
     The input needs no pair_style. The model enters as soon as there is a box, as the fix `limpet`.
-    In thermo_style, f_limpet[1] is the energy's uncertainty. It also runs under mpirun.
+    In thermo_style, f_limpet[1] is the energy's uncertainty. Under mpirun, the ranks share the work.
     """
     import atexit
     import io
     from contextlib import nullcontext, redirect_stdout
 
+    import torch
+
     from limpet.cli.loading import load_potential
     from limpet.engines.lammps import attach, end_all_ranks, start
     from limpet.errors import LimpetError
+    from limpet.parallel.placement import own_share
 
     if not script.is_file():
         raise LimpetError(f"there is no file {script}")
@@ -67,6 +70,9 @@ def lammps(
     lmp = start(["-in", str(script), *(arguments or ())])  # LAMMPS only opens the file
     atexit.register(lmp.lib.lammps_mpi_finalize)
     try:
+        if lmp.extract_setting("universe_size") > 1:
+            device, threads = own_share(device)
+            torch.set_num_threads(threads)
         with (
             redirect_stdout(io.StringIO())
             if lmp.extract_setting("universe_rank")

@@ -21,13 +21,13 @@ from ase.data import chemical_symbols
 from numpy.ctypeslib import as_array
 
 from limpet.engines import lammps_rules as rules
-from limpet.engines.gathered import Gathered, LocalAtoms, LocalResults
 from limpet.engines.lammps_input import Reader
 from limpet.engines.lammps_rules import FIX, Setup
 from limpet.errors import LimpetError, ModelError, StructureError, require
 from limpet.io.elements import parse_elements
 from limpet.io.moments import for_spin
 from limpet.io.structures import read_structures
+from limpet.parallel.domain import Domain, LocalAtoms, LocalResults
 from limpet.potential import ModelSource, Potential, load
 from limpet.prediction import Floats
 
@@ -141,8 +141,9 @@ def end_all_ranks(error: BaseException) -> NoReturn:
     sys.stderr.flush()
     ctypes.CDLL(None).fflush(None)  # LAMMPS's log and dumps
     time.sleep(0.2)  # for the launcher to pass the output on
-    world.Abort(130 if interrupted else 1)
-    raise error
+    status = 130 if interrupted else 1
+    world.Abort(status)
+    os._exit(status)  # MPICH's Abort may return before its launcher has ended this process
 
 
 class Coupling:
@@ -171,7 +172,7 @@ class Coupling:
         if self._parallel:
             comm = require("mpi4py.MPI", "lammps").Comm.f2py(lmp.lib.lammps_get_mpi_comm(lmp.lmp))
             self._comm = comm if comm.size > 1 else None
-        self._evaluate = Gathered(potential, self._comm, info)
+        self._domain = Domain(potential, self._comm, info)
         self._has_uncertainty = potential.head.uncertainty is not None
         self._failure: BaseException | None = None
         # The module's own wrapper can fail on a rank without atoms, where we could not catch it.
@@ -190,6 +191,7 @@ class Coupling:
     def detach(self) -> None:
         """Remove the model from the instance."""
         self._leave()
+        self._domain.close()
         for name in self._methods:
             delattr(self._lmp, name)
         self._methods = {}
@@ -290,7 +292,7 @@ class Coupling:
 
     def _callback(self, _: Any, step: int, count: int, ids: Any, x: Any, forces: Any) -> None:
         try:
-            self._report(self._evaluate(self._local_atoms(count, ids, x)), forces)
+            self._report(self._domain(self._local_atoms(count, ids, x)), forces)
         except BaseException as error:
             if isinstance(error, LimpetError):
                 error = type(error)(f"step {step}: {error}")
@@ -313,7 +315,8 @@ class Coupling:
             ids, types, positions = np.empty(0), np.empty(0, dtype=int), np.empty((0, 3))
         ids, numbers = ids.astype(np.int64), self._numbers[types]
         moments = None if self._magnet is None else self._moments(self._magnet, ids, numbers)
-        return LocalAtoms(ids, numbers, positions.copy(), moments, cell, np.array(periodic, bool))
+        # From the box's corner, so that a barostat only strains them, and the pair list lasts.
+        return LocalAtoms(ids, numbers, positions - low, moments, cell, np.array(periodic, bool))
 
     def _moments(self, magnet: Atoms, ids: np.ndarray, numbers: np.ndarray) -> Floats:
         total = self._lmp.get_natoms()

@@ -27,7 +27,8 @@ _REFUSED = {
         "numdiff": _NO_MODEL,
     },
     "compute": {
-        r"group/group|pair|.*/tally|fep|ti$|born/matrix|hma|stress/(?!atom)|pressure/cyl": _NO_MODEL,
+        r"group/group|pair|.*/tally|fep|ti$|born/matrix|hma": _NO_MODEL,
+        r"stress/(?!atom)|pressure/cyl": _NO_MODEL,
         "heat/flux|centroid/stress/atom": (
             "needs per-atom virials that give the heat flux, which a message-passing model's do not"
         ),

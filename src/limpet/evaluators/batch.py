@@ -23,8 +23,8 @@ class Batch(NamedTuple):
     spins: SpinState | None
 
     def total_energies(self) -> Floats:
-        return np.add.reduceat(self.energies, self.geometry.starts[:-1])
+        return self.pairs.halo.sum(np.add.reduceat(self.energies, self.geometry.starts[:-1]))
 
     def total_features(self) -> Floats:
         """(structures, features)."""
-        return totals(self.features, self.geometry)
+        return self.pairs.halo.sum(totals(self.features, self.geometry))

@@ -9,6 +9,7 @@ from limpet.evaluators.base import Evaluation, Seeds, cutoffs_of
 from limpet.evaluators.replay import Replayer
 from limpet.graph.edges import ends_gradient, forces_and_virials, select_edges, with_ends
 from limpet.graph.geometry import Floats, Integers
+from limpet.graph.halo import Halo
 from limpet.graph.pairs import Pairs
 from limpet.kernels.fused.constants import Constants
 from limpet.kernels.fused.program import Layout, Program, needed
@@ -16,7 +17,8 @@ from limpet.kernels.ops import Index
 from limpet.kernels.threads import share, thread_count
 from limpet.network.pet import PET
 
-# Activations are kept for so many edges. Later blocks compute them again on the way back.
+# Activations are kept for so many edges of a system, however many parts it has. Later blocks
+# compute them again on the way back.
 KEPT_EDGES = 24_000
 
 
@@ -28,6 +30,7 @@ class _Programs:
         used = {value for call in backward for value in call.values}
         kept = [value for call in stage.forward for value in call.results if value in used]
         layout = Layout(dict.fromkeys(kept))
+        self.exchanged = stage.exchanged
         self.forward = replayer.program(needed(forward))
         self.forward_keeping = replayer.program(needed(forward, kept), layout)
         self.backward_from_kept = replayer.program(backward, layout)
@@ -52,10 +55,10 @@ class FusedEvaluator:
         seeds: Seeds | None,
         magnitudes: Floats | None = None,
     ) -> Evaluation:
-        edges = select_edges(pairs, self._cutoffs)
+        edges, halo = select_edges(pairs, self._cutoffs), pairs.halo
         if magnitudes is not None:
-            edges = with_ends(edges, magnitudes)
-        shape = (len(pairs.points), self._num_features)
+            edges = with_ends(edges, halo.extend(magnitudes))
+        shape = (pairs.own_atoms, self._num_features)
         features = {target: np.empty(shape, np.float32) for target in self._targets}
         geometry_g, weights_g = np.zeros_like(edges.geometry), np.zeros_like(edges.weights)
         arrays = {recording.features_name(target): array for target, array in features.items()}
@@ -64,17 +67,20 @@ class FusedEvaluator:
             for target in self._targets:
                 seed = seeds[target].on_host() if target in seeds else np.zeros(shape, np.float32)
                 arrays[recording.seeds_name(target)] = np.ascontiguousarray(seed, np.float32)
-        self._replayer.start(edges, indices)
-        self._sweep(self._replayer.bind(arrays), backward=seeds is not None)
+        self._replayer.start(edges, indices, halo)
+        edge_halo = halo.of_edges(edges.starts, edges.neighbors)
+        self._sweep(self._replayer.bind(arrays), edge_halo, backward=seeds is not None)
         if seeds is None:
             return Evaluation(dict(features))
         forces, virials = forces_and_virials(pairs, edges, geometry_g, weights_g)
-        magnitudes_g = None if magnitudes is None else ends_gradient(edges, geometry_g)
+        magnitudes_g = (
+            None if magnitudes is None else halo.collect(ends_gradient(edges, geometry_g))
+        )
         return Evaluation(dict(features), forces, virials, magnitudes_g)
 
-    def _sweep(self, table: np.ndarray, backward: bool) -> None:
-        replayer = self._replayer
-        keeping = sum(b.first_edge + 2 * b.first_atom < KEPT_EDGES for b in replayer.blocks)
+    def _sweep(self, table: np.ndarray, edge_halo: Halo, backward: bool) -> None:
+        replayer, budget = self._replayer, KEPT_EDGES / edge_halo.parts
+        keeping = sum(b.first_edge + 2 * b.first_atom < budget for b in replayer.blocks)
         keeping = max(keeping, thread_count())
 
         def run(stage: int, program: Program, unless_kept: Program) -> None:
@@ -89,8 +95,12 @@ class FusedEvaluator:
         *earlier, (last, final) = enumerate(self._stages)
         for number, stage in earlier:
             run(number, stage.forward_keeping if backward else stage.forward, stage.forward)
+            if edge_halo.copies and stage.exchanged:  # each edge has written its reverse's row
+                edge_halo.hand_over(replayer.rows(stage.exchanged))
         turn = final.there_and_back if backward else final.forward
         run(last, turn, turn)
         if backward:
             for number, stage in reversed(earlier):
+                if edge_halo.copies and stage.exchanged:  # and reads its gradient from there
+                    edge_halo.fill(replayer.rows(stage.exchanged))
                 run(number, stage.backward_from_kept, stage.backward_recomputing)

@@ -11,6 +11,7 @@ from limpet.errors import StructureError
 from limpet.evaluators.base import Seeds
 from limpet.evaluators.spins import SpinEvaluation, SpinEvaluator
 from limpet.graph.geometry import Floats, Geometry, Integers
+from limpet.graph.halo import Halo
 from limpet.graph.pairs import Pairs
 from limpet.kernels.ops import Index
 from limpet.network.model import Model
@@ -79,7 +80,7 @@ class SpinModes:
                 return np.asarray(evaluator.evaluate(pairs, indices, seeds, moments).moments_g)
 
             moments = _relax(
-                gradient, moments, start, self._limits[rows], geometry, self._tolerance
+                gradient, moments, start, self._limits[rows], geometry, pairs.halo, self._tolerance
             )
         self._check_range(moments, rows, geometry)
         result = evaluator.evaluate(pairs, indices, seeds if derivatives else None, moments)
@@ -122,6 +123,7 @@ def _relax(
     seeds: Floats,
     limits: Floats,
     geometry: Geometry,
+    halo: Halo,
     tolerance: float,
 ) -> Floats:
     """Seeded sites keep the seed's direction, and the others are free.
@@ -138,10 +140,10 @@ def _relax(
         return np.asarray(x * (limits / np.maximum(np.linalg.norm(x, axis=1), limits))[:, None])
 
     def longest(x: Floats) -> Floats:
-        return np.maximum.reduceat(np.linalg.norm(x, axis=1), firsts)
+        return halo.max(np.maximum.reduceat(np.linalg.norm(x, axis=1), firsts))
 
     def dot(x: Floats, y: Floats) -> Floats:
-        return np.add.reduceat((x * y).sum(axis=1), firsts)
+        return halo.sum(np.add.reduceat((x * y).sum(axis=1), firsts))
 
     moments = allowed(moments)
     slopes, rates = gradient(moments), np.full(len(firsts), 0.5)

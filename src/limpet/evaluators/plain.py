@@ -1,7 +1,7 @@
 """The network under PyTorch's autograd: for float64, for GPUs, and as the reference."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import pairwise
 
 import numpy as np
@@ -13,8 +13,9 @@ from limpet.errors import StructureError
 from limpet.evaluators.base import Evaluation, Seeds, cutoffs_of, split_blocks
 from limpet.evaluators.features import Features
 from limpet.graph.geometry import Floats, Integers
+from limpet.graph.halo import WHOLE, Halo
 from limpet.graph.pairs import Pairs
-from limpet.graph.placed import PlacedPairs, recomputed, sum_over_pairs
+from limpet.graph.placed import PlacedPairs, extended, recomputed, sum_over_pairs
 from limpet.kernels.ops import Index
 from limpet.kernels.plain import PlainOps
 from limpet.kernels.transfer import to_device
@@ -46,6 +47,7 @@ def run_network(
     weights: Tensor,
     indices: Mapping[Index, Tensor],
     bounds: Sequence[int],
+    edge_halo: Halo = WHOLE,
 ) -> dict[str, Tensor]:
     """Each target's (atoms, features). With several blocks, the backward pass recomputes each."""
     atom_sizes = [last - first for first, last in pairwise(bounds)]
@@ -71,7 +73,8 @@ def run_network(
             results = [network.stage(*call) for call in calls]
         received = [handed for handed, _ in results]
         if REVERSE in received[0]:
-            exchanged = _joined([handed[REVERSE] for handed in received]).index_select(0, reverses)
+            sent = _joined([handed[REVERSE] for handed in received])
+            exchanged = extended(sent, edge_halo).index_select(0, reverses)
             for handed, part in zip(received, exchanged.split(edge_sizes), strict=True):
                 handed[REVERSE] = part
         features |= {key: _joined([made[key] for _, made in results]) for key in results[0][1]}
@@ -109,6 +112,10 @@ class PlainEvaluator:
             full_precision,
             torch.inference_mode(False),
             torch.set_grad_enabled(seeds is not None),
+            # MPI takes its calls, also those of the way back, from one thread only.
+            torch.autograd.set_multithreading_enabled(False)
+            if pairs.halo.copies
+            else nullcontext(),
             suppress(torch.OutOfMemoryError),  # whose traceback would hold on to the memory
         ):
             return self._evaluate(pairs, indices, seeds, magnitudes)
@@ -131,15 +138,16 @@ class PlainEvaluator:
             self._placed = PlacedPairs(pairs, device)
         placed, size = self._placed, self._gpu_numbers or BLOCK_NUMBERS
         vectors = placed.vectors(pairs).requires_grad_(derivatives)
-        edges = placed.select(
-            pairs, vectors, self._cutoffs, split_blocks(pairs.starts, size // _NUMBERS_PER_PAIR)
-        )
+        halo, own = pairs.halo, pairs.own_atoms
+        bounds = split_blocks(pairs.starts[: own + 1], size // _NUMBERS_PER_PAIR)
+        edges = placed.select(pairs, vectors, self._cutoffs, bounds)
         rows = {name: to_device(index, device) for name, index in indices.items()}
-        rows["neighbor_element"] = rows["element"].index_select(0, edges.neighbors)
+        rows["neighbor_element"] = extended(rows["element"], halo).index_select(0, edges.neighbors)
         inputs, columns = [vectors], [edges.geometry]
         if magnitudes is not None:
             inputs.append(to_device(magnitudes, device).requires_grad_(derivatives))
-            columns += [inputs[1].index_select(0, end) for end in (edges.centers, edges.neighbors)]
+            of_atoms = extended(inputs[1], halo)
+            columns += [of_atoms.index_select(0, end) for end in (edges.centers, edges.neighbors)]
         features = run_network(
             self._network,
             np.diff(edges.starts),
@@ -148,6 +156,7 @@ class PlainEvaluator:
             edges.weights.to(dtype),
             rows,
             split_blocks(edges.starts, size // max(self._network.hypers.d_pet, 64)),
+            edges.halo,
         )
         gradients: list[Tensor] = []
         if seeds is not None:
@@ -162,4 +171,7 @@ class PlainEvaluator:
             target: x.numpy(force=True) if device.type == "cpu" else x.detach()
             for target, x in features.items()
         }
-        return Evaluation(arrays, *(x.numpy(force=True) for x in gradients))
+        if not gradients:
+            return Evaluation(arrays)
+        forces, virials, *rest = (x.numpy(force=True) for x in gradients)
+        return Evaluation(arrays, halo.collect(forces), virials[:own], *rest)

@@ -24,6 +24,7 @@ class Stage:
     backward: list[Call]
     handed: list[Shared]
     uses: list[Use]
+    exchanged: Shared | None  # that of `handed` which holds the reverse edges
 
 
 def features_name(target: str) -> str:
@@ -91,5 +92,6 @@ def _record_stage(
         for x, array in ((geometry, edge_inputs_g), (weights, WEIGHTS_G)):
             if x in gradients:
                 tape.store(gradients[x], array, accumulate=True)
-    stage = Stage(forward, outputs, tape.take_calls(), list(arrays.values()), tape.uses)
+    backward = tape.take_calls()
+    stage = Stage(forward, outputs, backward, list(arrays.values()), tape.uses, arrays.get(REVERSE))
     return stage, {name: (arrays[name], x.width) for name, x in handed.items()}

@@ -11,6 +11,7 @@ from limpet.evaluators import recording
 from limpet.evaluators.base import split_blocks
 from limpet.graph.edges import Edges
 from limpet.graph.geometry import Integers
+from limpet.graph.halo import WHOLE, Halo
 from limpet.kernels.fused import attention
 from limpet.kernels.fused.memory import Workspace
 from limpet.kernels.fused.program import Call, Layout, Program, Rows, Shared
@@ -44,8 +45,10 @@ class Replayer:
     def program(self, calls: list[Call], kept: Layout | None = None) -> Program:
         return Program(calls, kept or Layout(), self._numbers)
 
-    def start(self, edges: Edges, indices: Mapping[Index, Integers]) -> None:
-        bounds = split_blocks(edges.starts, BLOCK_EDGES, thread_count())
+    def start(self, edges: Edges, indices: Mapping[Index, Integers], halo: Halo = WHOLE) -> None:
+        bounds = split_blocks(
+            edges.starts[: len(edges.starts) - halo.copies], BLOCK_EDGES, thread_count()
+        )
         corners = zip(bounds, edges.starts[bounds].tolist(), strict=True)
         self.blocks = [Block(c - a, d - b, a, b) for (a, b), (c, d) in pairwise(corners)]
         self._attention_size = attention.workspace_size(int(np.diff(edges.starts).max()))
@@ -57,7 +60,7 @@ class Replayer:
         self.bind(
             {
                 **{str(name): index for name, index in indices.items()},
-                "neighbor_element": indices["element"][edges.neighbors],
+                "neighbor_element": halo.extend(indices["element"])[edges.neighbors],
                 EDGE_STARTS.name: edges.starts,
                 recording.REVERSES.name: edges.reverses,
                 recording.GEOMETRY.name: edges.geometry,
@@ -71,6 +74,12 @@ class Replayer:
         self._arrays |= arrays
         self._addresses |= {name: array.ctypes.data for name, array in arrays.items()}
         return np.array([0, *(self._addresses.get(n, 0) for n in self._numbers)], dtype=np.int64)
+
+    def rows(self, array: Shared) -> np.ndarray:
+        """A view of one of the arrays that stages hand on, with a row for each edge."""
+        return self._workspaces[array.name].rows(
+            len(self._arrays[recording.REVERSES.name]), array.stride
+        )
 
     def keep(self, stage: int, layout: Layout, blocks: int) -> int:
         """The address of room for a stage's kept values in the first `blocks` blocks."""

@@ -15,7 +15,9 @@ from limpet.network.zbl import zbl
 
 def repulsion(pairs: Pairs, numbers: np.ndarray, radii: Floats) -> tuple[Floats, Floats, Floats]:
     """Per-atom energies, forces and virials, from each atom's atomic number and ZBL radius."""
-    near = np.flatnonzero(pairs.distances < 2 * radii.max())
+    own = len(numbers)
+    numbers, radii = pairs.halo.extend(numbers), pairs.halo.extend(radii)
+    near = np.flatnonzero(pairs.distances[: pairs.starts[own]] < 2 * radii.max())
     reaches = radii[centers_of(pairs, near)] + radii[pairs.neighbors[near]]
     inside = pairs.distances[near] < reaches
     close, reach = near[inside], reaches[inside]
@@ -27,7 +29,7 @@ def repulsion(pairs: Pairs, numbers: np.ndarray, radii: Floats) -> tuple[Floats,
     # Every pair is listed from both of its ends. Each end takes its own force and half the rest.
     pulls = (slope / r)[:, None] * vectors
     halves = (pulls[:, :, None] * vectors[:, None, :] / 2).reshape(-1, 9)
-    sums = np.zeros((len(numbers), 13))
+    sums = np.zeros((own, 13))
     owners, firsts = np.unique(centers, return_index=True)
     sums[owners] = np.add.reduceat(np.column_stack([energy / 2, pulls, halves]), firsts)
     return sums[:, 0].copy(), sums[:, 1:4].copy(), sums[:, 4:].reshape(-1, 3, 3).copy()

@@ -94,9 +94,10 @@ def forces_and_virials(
     tapers_g = weights_g[:, 0] * edges.weight_slopes
     # A weight falls with its length as it rises with the mean of the two atoms' radii.
     radii_g = -0.5 * np.bincount(edges.neighbors, tapers_g + tapers_g[edges.reverses], atoms)
+    radii_g = pairs.halo.pad(pairs.halo.collect(radii_g))
     forces, virials = np.zeros((atoms, 3)), np.zeros((atoms, 3, 3))
     over_atoms(_pull_back, pairs, edges, geometry_g, tapers_g, radii_g, forces, virials)
-    return forces, virials
+    return pairs.halo.collect(forces), virials[: pairs.own_atoms]
 
 
 @helper

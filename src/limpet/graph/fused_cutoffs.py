@@ -28,11 +28,13 @@ def radii_and_slopes(pairs: Pairs, cutoffs: Cutoffs) -> tuple[Floats, Floats]:
     if cutoffs.neighbors is None:
         return radii, np.zeros(len(pairs.distances))
     slopes = np.empty(len(pairs.distances))
+    slopes[pairs.starts[pairs.own_atoms] :] = 0.0  # a copy's radius is its owner's business
     arguments = (_bump_table(), float(cutoffs.neighbors), float(cutoffs.adaptive_width))
     if cutoffs.method == "grid":
-        over_atoms(_grid, pairs, *arguments, cutoffs.num_probes, radii, slopes)
+        over_atoms(_grid, pairs, *arguments, cutoffs.num_probes, radii, slopes, copies=False)
     else:
-        over_atoms(_solver, pairs, *arguments, float(cutoffs.radius), radii, slopes)
+        over_atoms(_solver, pairs, *arguments, float(cutoffs.radius), radii, slopes, copies=False)
+    pairs.halo.fill(radii)
     return radii, slopes
 
 

@@ -12,7 +12,7 @@ from limpet.kernels.jit import compiled, helper
 
 def shell_sums(pairs: Pairs, sources: Floats, radius: float) -> Floats:
     sums = np.zeros((len(sources), SHELLS, sources.shape[1]))
-    over_atoms(_sum, pairs, sources, shell_spacing(radius), sums)
+    over_atoms(_sum, pairs, pairs.halo.extend(sources), shell_spacing(radius), sums, copies=False)
     return sums
 
 
@@ -20,10 +20,17 @@ def shell_sums_vjp(
     pairs: Pairs, sources: Floats, radius: float, sums_g: Floats
 ) -> tuple[Floats, Floats, Floats]:
     """From an energy's gradient by the sums: that by `sources`, and per-atom forces and virials."""
-    atoms = len(sources)
-    results = np.zeros_like(sources), np.zeros((atoms, 3)), np.zeros((atoms, 3, 3))
-    over_atoms(_pull_back, pairs, sources, shell_spacing(radius), sums_g, *results)
-    return results
+    halo, atoms = pairs.halo, len(pairs.points)
+    sources, sums_g = halo.extend(sources), halo.pad(sums_g)
+    sources_g, forces, virials = (
+        np.zeros_like(sources),
+        np.zeros((atoms, 3)),
+        np.zeros((atoms, 3, 3)),
+    )
+    over_atoms(
+        _pull_back, pairs, sources, shell_spacing(radius), sums_g, sources_g, forces, virials
+    )
+    return halo.collect(sources_g), halo.collect(forces), virials[: pairs.own_atoms]
 
 
 @helper

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from limpet.errors import StructureError
 from limpet.graph.geometry import Floats, Geometry, Integers
+from limpet.graph.halo import WHOLE, Halo
 from limpet.graph.search import completed, find_pairs
 from limpet.kernels.jit import compiled, helper
 from limpet.kernels.threads import share
@@ -19,6 +20,8 @@ SAME_SPOT = 1e-6  # Å
 SKIN = 0.6  # Å; a pair list serves until an atom has moved half as far
 MAX_PAIRS = 2**31 - 1  # ordered; they are numbered in int32
 _PAIRS_PER_PIECE = 16_000  # of work for one thread
+
+Topology = tuple[NDArray[np.int64], Integers, NDArray[np.int16], Integers]  # as in `Pairs`
 
 
 class Pairs(NamedTuple):
@@ -32,6 +35,16 @@ class Pairs(NamedTuple):
     lattices: Floats  # (structures, 3, 3)
     structure_of_atom: Integers
     distances: Floats  # (pairs,), the skin's included; empty unless `measured`
+    halo: Halo = WHOLE  # the last atoms may be copies
+
+    @property
+    def own_atoms(self) -> int:
+        return len(self.points) - self.halo.copies
+
+    @property
+    def arrays(self) -> Any:
+        """As compiled code takes it."""
+        return Pairs._make((*self[:-1], None))
 
 
 @helper
@@ -50,13 +63,15 @@ def pair_vector(pairs: Any, atom: int, pair: int) -> tuple[float, float, float]:
     )
 
 
-def over_atoms(kernel: Callable[..., None], pairs: Pairs, *arguments: Any) -> None:
+def over_atoms(
+    kernel: Callable[..., None], pairs: Pairs, *arguments: Any, copies: bool = True
+) -> None:
     """Run `kernel(first atom, last atom + 1, pairs, *arguments)` over all atoms, in threads."""
-    atoms = len(pairs.points)
+    atoms, arrays = len(pairs.points) if copies else pairs.own_atoms, pairs.arrays
     pieces = min(atoms, len(pairs.neighbors) // _PAIRS_PER_PIECE + 1)
 
     def work(piece: int, thread: int) -> None:
-        kernel(atoms * piece // pieces, atoms * (piece + 1) // pieces, pairs, *arguments)
+        kernel(atoms * piece // pieces, atoms * (piece + 1) // pieces, arrays, *arguments)
 
     share(work, pieces)
 
@@ -67,7 +82,7 @@ def centers_of(pairs: Pairs, chosen: NDArray[np.intp]) -> NDArray[np.intp]:
 
 def vectors_of(pairs: Pairs, chosen: NDArray[np.intp], centers: NDArray[np.intp]) -> Floats:
     vectors = np.empty((len(chosen), 3))
-    _fill_vectors(pairs, chosen, centers, vectors)
+    _fill_vectors(pairs.arrays, chosen, centers, vectors)
     return vectors
 
 
@@ -115,15 +130,27 @@ def _sort_both_ways(
             shifts[forth, axis], shifts[back, axis] = half_shifts[n, axis], -half_shifts[n, axis]
 
 
+def both_ways(half: Integers, half_shifts: NDArray[np.int16], atoms: int) -> Topology:
+    """From (pairs, 2) that lists each pair once. An atom's pairs keep their order."""
+    if 2 * len(half) > MAX_PAIRS:
+        raise StructureError(f"it has over {MAX_PAIRS:,} pairs within the cutoff", 0)
+    starts = np.concatenate([[0], np.cumsum(np.bincount(half.ravel(), minlength=atoms))])
+    neighbors, mirrors = np.empty((2, starts[-1]), dtype=np.int32)
+    shifts = np.empty((starts[-1], 3), dtype=np.int16)
+    _sort_both_ways(half, half_shifts, starts.copy(), neighbors, shifts, mirrors)
+    return starts, neighbors, shifts, mirrors
+
+
 @dataclass(frozen=True)
 class PairList:
     """Which pairs lay within `radius` in `geometry`."""
 
     geometry: Geometry
     radius: float
-    topology: tuple[NDArray[np.int64], Integers, NDArray[np.int16], Integers]  # as in `Pairs`
+    topology: Topology
     bases: Floats  # (structures, 3, 3) and
     wraps: Floats  # (atoms, 3), as in `search.Found`
+    halo: Halo = WHOLE  # its copies are in `topology`, and not in `geometry`
 
     @classmethod
     def search(cls, geometry: Geometry, radius: float) -> "PairList":
@@ -137,18 +164,12 @@ class PairList:
             except StructureError as error:
                 raise StructureError(error.cause, index) from None
             found[-1].pairs[...] += first
-        if 2 * sum(len(part.pairs) for part in found) > MAX_PAIRS:
-            raise StructureError(f"it has over {MAX_PAIRS:,} pairs within the cutoff", 0)
         half = np.concatenate([part.pairs for part in found])
         half_shifts = np.concatenate([part.shifts for part in found])
-        counts = np.bincount(half.ravel(), minlength=len(geometry.positions))
-        starts = np.concatenate([[0], np.cumsum(counts)])
-        neighbors, mirrors = np.empty((2, starts[-1]), dtype=np.int32)
-        shifts = np.empty((starts[-1], 3), dtype=np.int16)
-        _sort_both_ways(half, half_shifts, starts.copy(), neighbors, shifts, mirrors)
+        topology = both_ways(half, half_shifts, len(geometry.positions))
         bases = np.array([part.basis for part in found])
         wraps = np.concatenate([part.wraps for part in found])
-        return cls(geometry, radius, (starts, neighbors, shifts, mirrors), bases, wraps)
+        return cls(geometry, radius, topology, bases, wraps)
 
     @cached_property
     def _inverse_boxes(self) -> Floats:
@@ -176,7 +197,8 @@ class PairList:
         """The pairs in a geometry that this list covers, without their distances."""
         lattices, structures = self.bases @ geometry.cells, self.geometry.structure_of_atom
         points = geometry.positions - np.einsum("av,avx->ax", self.wraps, lattices[structures])
-        return Pairs(*self.topology, points, lattices, structures, np.empty(0))
+        points, structures = self.halo.extend(points), self.halo.pad(structures)
+        return Pairs(*self.topology, points, lattices, structures, np.empty(0), self.halo)
 
     def measure(self, geometry: Geometry) -> Pairs:
         return measured(self.place(geometry))

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from limpet.graph.cutoffs import Cutoffs, atomic_radii, edge_weights
 from limpet.graph.edges import refuse_too_many
+from limpet.graph.halo import WHOLE, Halo
 from limpet.graph.pairs import SAME_SPOT, Pairs, measured
 from limpet.kernels.transfer import to_device
 
 
 class PlacedEdges(NamedTuple):
-    """As in `edges.Edges`."""
+    """As in `edges.Edges`, but of the own atoms alone. Only `reverses` reaches the copied edges."""
 
     starts: NDArray[np.int64]  # on the host
     centers: Tensor
@@ -27,6 +28,7 @@ class PlacedEdges(NamedTuple):
     reverses: Tensor
     geometry: Tensor
     weights: Tensor
+    halo: Halo
 
 
 class PlacedPairs:
@@ -59,10 +61,12 @@ class PlacedPairs:
 
         The host waits here once, as the numbers of edges set every later shape.
         """
-        distances = vectors.norm(dim=1)
-        radii = self._radii(pairs, distances, cutoffs, bounds)
+        distances, halo = vectors.norm(dim=1), pairs.halo
+        radii = extended(self._radii(pairs, distances, cutoffs, bounds), halo)
         with torch.no_grad():
-            inside = distances <= _mean_of_ends(radii, self.centers, self.neighbors)
+            # Two devices might round differently, and so disagree about an edge between them.
+            lengths = to_device(pairs.distances, self._device) if halo.copies else distances
+            inside = lengths <= _mean_of_ends(radii, self.centers, self.neighbors)
             inside &= inside.index_select(0, self._mirrors)  # whatever the round-off
             before = torch.nn.functional.pad(inside.cumsum(0), (1, 0))  # edges, before each pair
             overlaps = (distances < SAME_SPOT).sum(0, keepdim=True)
@@ -73,6 +77,10 @@ class PlacedPairs:
         refuse_too_many(np.diff(starts), pairs.structure_of_atom)
 
         kept = torch.searchsorted(before[1:], torch.arange(1, starts[-1] + 1, device=self._device))
+        edge_halo = WHOLE
+        if halo.copies:
+            edge_halo = halo.of_edges(starts, pairs.neighbors[kept.numpy(force=True)])
+            starts, kept = starts[: -halo.copies], kept[: len(kept) - edge_halo.copies]
         centers, neighbors, mirrors, vectors, distances = (
             x.index_select(0, kept)
             for x in (self.centers, self.neighbors, self._mirrors, vectors, distances)
@@ -80,26 +88,50 @@ class PlacedPairs:
         weights = edge_weights(distances, _mean_of_ends(radii, centers, neighbors), cutoffs)
         geometry = torch.cat([vectors, distances[:, None]], dim=1)
         reverses = before.index_select(0, mirrors)
-        return PlacedEdges(starts, centers, neighbors, reverses, geometry, weights[:, None])
+        return PlacedEdges(
+            starts, centers, neighbors, reverses, geometry, weights[:, None], edge_halo
+        )
 
     def _radii(
         self, pairs: Pairs, distances: Tensor, cutoffs: Cutoffs, bounds: Sequence[int]
     ) -> Tensor:
+        centers = self.centers
+        if pairs.halo.copies:
+            distances, centers = (x[: pairs.starts[bounds[-1]]] for x in (distances, centers))
         if len(bounds) == 2 or cutoffs.neighbors is None:
-            return atomic_radii(distances, self.centers, bounds[-1], cutoffs)
+            return atomic_radii(distances, centers, bounds[-1], cutoffs)
 
         def of_block(distances: Tensor, centers: Tensor, first: int, last: int) -> Tensor:
             return atomic_radii(distances, centers - first, last - first, cutoffs)
 
         sizes = np.diff(pairs.starts[list(bounds)]).tolist()
-        blocks = zip(
-            distances.split(sizes), self.centers.split(sizes), pairwise(bounds), strict=True
-        )
+        blocks = zip(distances.split(sizes), centers.split(sizes), pairwise(bounds), strict=True)
         return torch.cat([recomputed(of_block, *inputs, *ends) for *inputs, ends in blocks])
 
 
 def _mean_of_ends(values: Tensor, centers: Tensor, neighbors: Tensor) -> Tensor:
     return (values.index_select(0, centers) + values.index_select(0, neighbors)) / 2
+
+
+class _Send(torch.autograd.Function):
+    """`Halo.send` for tensors, through the host's memory."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, halo: Halo) -> Tensor:
+        context.halo = halo
+        return to_device(halo.send(values.numpy(force=True)), values.device)
+
+    @staticmethod
+    def backward(context: Any, copies_g: Tensor) -> Any:
+        return to_device(context.halo.send_back(copies_g.numpy(force=True)), copies_g.device), None
+
+
+def extended(values: Tensor, halo: Halo) -> Tensor:
+    """`Halo.extend`, differentiable. Only the rows on the boundary leave the device."""
+    if not halo.copies:
+        return values
+    boundary = values.index_select(0, to_device(halo.rows, values.device))
+    return torch.cat([values, _Send.apply(boundary, halo)])
 
 
 def recomputed(function: Callable[..., Any], *arguments: Any) -> Any:

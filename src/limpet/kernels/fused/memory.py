@@ -25,3 +25,7 @@ class Workspace:
             self._memory = aligned_empty(size + size // 8)
             self._address = self._memory.ctypes.data
         return self._address
+
+    def rows(self, count: int, stride: int) -> NDArray[np.float32]:
+        """A view of what has been reserved."""
+        return self._memory[: count * stride].reshape(count, stride)

@@ -1,0 +1,69 @@
+"""The rows that one MPI rank exchanges with the ranks next to it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from limpet.errors import require
+from limpet.graph.halo import Halo
+
+
+class RankHalo(Halo):
+    """For each of the ranks `peers`: the own `rows` that it copies, and the `counts` copied here.
+
+    The copies stand in the order of the peers, and each peer's in the order of its `rows`.
+    """
+
+    def __init__(
+        self,
+        comm: Any,
+        peers: Sequence[int],
+        rows: Sequence[NDArray[np.intp]],
+        counts: Sequence[int],
+    ) -> None:
+        self._comm, self._peers, self.parts = comm, peers, comm.size
+        self.rows, self.copies = np.concatenate([Halo.rows, *rows]), sum(counts)
+        self._row_ends = np.cumsum([len(part) for part in rows], dtype=np.intp)
+        self._copy_ends = np.cumsum(counts, dtype=np.intp)
+
+    def of_edges(self, starts: NDArray[np.integer], neighbors: NDArray[np.integer]) -> Halo:
+        """Both ranks list the edges from one's atoms to the other's in the same order."""
+        own = len(starts) - 1 - self.copies
+        crossing = np.flatnonzero(neighbors[: starts[own]] >= own)
+        owners = np.searchsorted(own + self._copy_ends, neighbors[crossing], side="right")
+        reached = np.unique(owners)
+        rows = [crossing[owners == number] for number in reached]
+        peers = [self._peers[number] for number in reached]
+        return RankHalo(self._comm, peers, rows, [len(part) for part in rows])
+
+    def send(self, values: NDArray[Any]) -> NDArray[Any]:
+        return self._swap(values, self._row_ends, self._copy_ends)
+
+    def send_back(self, values: NDArray[Any]) -> NDArray[Any]:
+        return self._swap(values, self._copy_ends, self._row_ends)
+
+    def sum(self, values: NDArray[Any]) -> NDArray[Any]:
+        return self._reduce(values, "SUM")
+
+    def max(self, values: NDArray[Any]) -> NDArray[Any]:
+        return self._reduce(values, "MAX")
+
+    def _reduce(self, values: NDArray[Any], operation: str) -> NDArray[Any]:
+        mpi, result = require("mpi4py.MPI", "lammps"), values.copy()
+        self._comm.Allreduce(mpi.IN_PLACE, result, getattr(mpi, operation))
+        return result
+
+    def _swap(
+        self, sent: NDArray[Any], sent_ends: NDArray[np.intp], received_ends: NDArray[np.intp]
+    ) -> NDArray[Any]:
+        """One message to each peer, and one from it."""
+        received = np.empty((received_ends.max(initial=0), *sent.shape[1:]), sent.dtype)
+        incoming = np.split(received, received_ends)
+        outgoing = np.split(np.ascontiguousarray(sent), sent_ends)
+        requests = [*map(self._comm.Irecv, incoming, self._peers)]
+        requests += map(self._comm.Isend, outgoing, self._peers)
+        for request in requests:
+            request.Wait()
+        return received

@@ -1,0 +1,136 @@
+"""One system on several MPI ranks, against the same system in one process."""
+
+import pickle
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ranks
+from ase.geometry import get_distances
+from ase.io.lammpsdata import write_lammps_data
+from predicting import NOISE
+from ranks import CASES, QUIET, RUNS, SIZES, STRUCTURES, as_in_lammps, mpirun, potential
+
+import limpet
+from limpet.corrections.base import Corrected
+from limpet.errors import LimpetError
+from limpet.graph.pairs import SKIN
+from limpet.parallel.domain import Domain
+
+pytest.importorskip("lammps", reason="needs LAMMPS's Python module")
+pytestmark = pytest.mark.programs
+
+BAR = 1 / 1.6021765e6  # eV/Å³, as LAMMPS has it
+ORDER = ([0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2])
+
+
+def write_data(path, atoms):
+    write_lammps_data(path, atoms, masses=True, force_skew=True)
+
+
+@cache
+def alone(case):
+    return potential(*case[1:]).predict(STRUCTURES[case[0]]())[0]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    for structure, *_ in RUNS.values():
+        write_data(folder / f"{structure}.data", as_in_lammps(structure))
+    for case in CASES:  # first, so that no rank has to compile
+        alone(case)
+    run = mpirun(max(SIZES), ranks.__file__, folder)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return folder
+
+
+def of_each_rank(folder, size, key):
+    return [pickle.loads((folder / f"{size}-{n}.pickle").read_bytes())[key] for n in range(size)]
+
+
+def assert_near(got, expected, noise):
+    np.testing.assert_allclose(got, expected, rtol=0, atol=noise * max(1, np.abs(expected).max()))
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_every_rank_has_the_results_of_one_process(folder, case):
+    expected = alone(case)
+    noise = 1e-7 if "relaxed" in case else NOISE["float64" if "float64" in case else "float32"]
+    for size in SIZES:
+        ids, results = zip(*of_each_rank(folder, size, case), strict=True)
+        order = np.argsort(np.concatenate(ids))
+        for name in ("energies", "forces", "virials"):
+            joined = np.concatenate([getattr(part, name) for part in results])
+            assert_near(joined[order], getattr(expected, name), noise)
+        for part in results:
+            assert_near(part.energy, expected.energy, noise)
+            assert_near(part.virial, expected.virials.sum(axis=0), noise)
+            assert_near(part.uncertainty or 0, expected.energy_uncertainty or 0, 10 * noise)
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_a_rank_copies_just_the_atoms_within_reach(folder, size):
+    atoms = STRUCTURES["long"]()
+    for rank, (own, copies) in enumerate(of_each_rank(folder, size, "halo")):
+        others = atoms.positions[ranks.owners(atoms, size) != rank]
+        nearest = get_distances(others, own, atoms.cell, atoms.pbc)[1].min(axis=1)
+        assert set(map(tuple, copies)) == set(map(tuple, others[nearest < 4.0 + SKIN]))
+        assert 0 < len(copies) == (nearest < 4.0 + SKIN).sum() < len(others) / 2
+
+
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("name", RUNS)
+def test_each_step_in_lammps_has_the_results_of_one_process(folder, name, size):
+    structure, choice, _ = RUNS[name]
+    atoms, table = as_in_lammps(structure), np.loadtxt(folder / f"{name}-{size}.txt")
+    texts = (folder / f"{name}-{size}.dump").read_text().split("ITEM: TIMESTEP")[1:]
+    frames = np.array([np.loadtxt(text.splitlines()[-len(atoms) :]) for text in texts])
+    for frame, (energy, sigma, *virial, x, y, z, xy, xz, yz) in zip(frames, table, strict=True):
+        atoms.cell, atoms.positions = [[x, 0, 0], [xy, y, 0], [xz, yz, z]], frame[:, 2:5]
+        (expected,) = potential(*choice).predict(atoms)
+        virials = (expected.virials + expected.virials.swapaxes(1, 2))[:, *ORDER] / 2
+        noise = NOISE["float32"]
+        assert_near(frame[:, 5:8], expected.forces, noise)
+        assert_near(frame[:, 8], expected.energies, noise)
+        assert_near(frame[:, 9:] * BAR, virials, noise)
+        assert_near(energy, expected.energy, noise)
+        assert_near(np.array(virial) * BAR, -virials.sum(axis=0), noise)
+        assert_near(sigma, expected.energy_uncertainty or 0, 10 * noise)
+
+    # The run did what it is here for.
+    homes = frames[:, :, 1]
+    assert len(frames) == 13 and (homes[0] != homes[-1]).any()
+    if name == "flight":
+        assert {len(set(step)) for step in homes} == {1, 2}
+    else:
+        assert (np.ptp(table[:, -6:], axis=0) > 1e-4).all()
+
+
+def test_corrections_are_refused_on_several_ranks():
+    with pytest.raises(LimpetError, match="need the whole system on one rank"):
+        Domain(Corrected(potential("deep"), None, {}, "averaged"), object(), {})
+
+
+def test_a_failure_on_one_rank_ends_all(tmp_path, monkeypatch):
+    """By the command. Rank 0 is waiting for rank 1's radii when that finds its fault."""
+    monkeypatch.chdir(tmp_path)
+    atoms = as_in_lammps("long")
+    write_data("in.data", atoms)
+    Path("in.lmp").write_text("""units metal
+        processors * 1 1
+        read_data in.data
+        run 0
+        print $(pe) file energy
+        set atom 70*71 x 40 y 2 z 2
+        run 5
+        print finished file energy
+    """)
+    command = ["-m", "limpet", "lammps", "-m", "starter", "--types", "C,Si", "-in", "in.lmp"]
+    run = mpirun(2, *command, *QUIET)
+    assert run.returncode != 0
+    assert "error: step 0: atoms ID 70 and ID 71 are on the same spot" in run.stderr
+    assert "Traceback" not in run.stderr and run.stdout.count("Model: starter") == 1
+    (expected,) = limpet.load("starter", device="cpu").predict(atoms)
+    assert_near(float(Path("energy").read_text()), expected.energy, NOISE["float32"])
