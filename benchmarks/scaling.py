@@ -34,7 +34,7 @@ displace_atoms all random 0.05 0.05 0.05 1 units box
 velocity all create 300 1 loop geom
 timestep 0.002
 fix md all nvt temp 300 300 0.1
-run 1 post no
+run 0 post no
 """
 
 
@@ -128,7 +128,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--model", default="xs")
     parser.add_argument("--cells", type=int, default=10, help="cubic cells along an edge")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
