@@ -9,6 +9,7 @@ import json
 import math
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -41,6 +42,7 @@ run 0 post no
 def measure(model: str, cells: int, steps: int) -> None:
     """On each rank. Rank 0 prints the largest value of each figure."""
     from limpet.engines.lammps import attach, start
+    from limpet.evaluators.replay import Replayer
     from limpet.graph.pairs import SKIN
     from limpet.parallel.halo import RankHalo
 
@@ -54,24 +56,34 @@ def measure(model: str, cells: int, steps: int) -> None:
     before = resident_mb("VmRSS")
     lmp.commands_string(INPUT.format(lattice=LATTICE, cells=cells))
 
-    sent: list[int] = []
-    copies, swap = [0], RankHalo._swap
+    # In each step: the time in the network's kernels, and each exchange's copies and bytes.
+    network, exchanges = [0.0], []
+    replay, swap = Replayer.run, RankHalo._swap
 
-    def counting(halo: RankHalo, values: Any, *ends: Any) -> Any:
-        copies[0] = copies[0] or halo.copies  # the first exchange is of positions
-        sent.append(values.nbytes)
+    def timed(*arguments: Any) -> None:
+        begin = time.perf_counter()
+        replay(*arguments)
+        network[0] += time.perf_counter() - begin
+
+    def counted(halo: RankHalo, values: Any, *ends: Any) -> Any:
+        exchanges.append((halo.copies, values.nbytes))
         return swap(halo, values, *ends)
 
-    RankHalo._swap = counting  # type: ignore[assignment]
-    begin = time.perf_counter()
-    lmp.command(f"run {steps} pre no post no")
+    Replayer.run, RankHalo._swap = timed, counted  # type: ignore[assignment]
+    totals, rests = [], []
+    for _ in range(steps):
+        network[0], exchanges[:], begin = 0.0, [], time.perf_counter()
+        lmp.command("run 1 pre no post no")
+        totals.append(time.perf_counter() - begin)
+        rests.append(MPI.COMM_WORLD.allreduce(totals[-1] - network[0], MPI.MIN))
     record = {
-        "ms": 1e3 * (time.perf_counter() - begin) / steps,
+        "ms": 1e3 * statistics.median(totals),
+        "rest_ms": 1e3 * statistics.median(rests),  # of the rank that the other waits for
         "system_mb": resident_mb("VmHWM") - before,
         "process_mb": resident_mb("VmHWM"),
-        "copies": copies[0],
-        "bytes": sum(sent) / steps,
-        "exchanges": len(sent) / steps,
+        "copies": exchanges[0][0] if exchanges else 0,  # the first is of positions
+        "bytes": sum(size for _, size in exchanges),
+        "exchanges": len(exchanges),
         "reach": coupling.potential.model.reach + SKIN,
         "energy": lmp.get_thermo("pe"),
     }
@@ -106,7 +118,8 @@ def speed_up(
 ) -> float:
     """Projected, for a cube of `cells` on an axis. `side` is that of the measured one, in Å.
 
-    All that two ranks lost against a perfect halving is charged to their copied atoms.
+    The network's time is divided evenly. What two ranks lost on the rest, against a perfect
+    halving, is charged to the halo and grows with its volume, as do the bytes.
     """
     length, grid, reach = LATTICE * cells, GRIDS[ranks], two["reach"]
 
@@ -119,9 +132,9 @@ def speed_up(
     growth = halo(length, grid) / halo(side, GRIDS[2])
     peers = math.prod(min(n, 3) for n in grid) - 1
     messages = two["exchanges"] * peers + COLLECTIVES * math.log2(ranks)
-    network = 1e3 * (growth * two["bytes"] / BANDWIDTH + messages * LATENCY)
-    lost = max(two["ms"] - one["ms"] / 2, 0)
-    return float(alone / (alone / ranks + growth * lost + network))
+    transfer = 1e3 * (growth * two["bytes"] / BANDWIDTH + messages * LATENCY)
+    lost = max(two["rest_ms"] - one["rest_ms"] / 2, 0)
+    return float(alone / (alone / ranks + growth * lost + transfer))
 
 
 def main() -> None:
@@ -137,16 +150,17 @@ def main() -> None:
     one, two = (launch(n, work.model("limpet", arguments.model), arguments) for n in (1, 2))
 
     title = f"{arguments.model}, {4 * arguments.cells**3:,} atoms"
-    columns = {"ms": "ms per step", "system_mb": "MB for the system", "process_mb": "MB in all"}
+    columns = {"ms": "ms per step", "rest_ms": "ms outside the network"}
+    columns |= {"system_mb": "MB for the system", "process_mb": "MB in all"}
     columns |= {"copies": "copied atoms", "bytes": "bytes sent per step", "exchanges": "exchanges"}
-    rows = [[f"{r['ranks']} ranks", *(f"{r[key]:,.0f}" for key in columns)] for r in (one, two)]
+    rows = [[r["ranks"], *(f"{r[key]:,.0f}" for key in columns)] for r in (one, two)]
     side = LATTICE * arguments.cells
     projected = [
         [f"{4 * cells**3:,} atoms", *(f"{speed_up(one, two, side, cells, n):.1f}" for n in GRIDS)]
         for cells in (10, 20, 40, 64)
     ]
     parts = [
-        table([f"{title}, per rank", *columns.values()], rows),
+        table([f"ranks ({title})", *columns.values()], rows),
         f"Speed-up: {one['ms'] / two['ms']:.2f}. "
         f"The last energies differ by {abs(one['energy'] - two['energy']):.1e} eV.",
         table(["projected speed-up", *(f"{n} ranks" for n in GRIDS)], projected),
