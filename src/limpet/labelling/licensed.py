@@ -26,7 +26,7 @@ class Licensed(Method):
         raise NotImplementedError
 
     def read(self, job: Job, folder: Path) -> tuple[list[Atoms], dict[str, Any]]:
-        """The frames, with their atoms in the job's order, and further fields of the Outcome."""
+        """The frames, with their atoms in the job's order, and `relaxed` and `program`."""
         raise NotImplementedError
 
     @property
@@ -75,7 +75,7 @@ class Licensed(Method):
             return Outcome(
                 failure="unconverged" if "converge" in reason else "crash", reason=reason
             )
-        return Outcome(steps, **fields | ({} if job.relax else {"relaxed": None}))
+        return Outcome(steps, fields["relaxed"] if job.relax else None, fields["program"])
 
 
 def find(folder: Path, name: str) -> Path | None:

@@ -150,7 +150,9 @@ class _Input:
 
     def __init__(self, source: str | os.PathLike[str] | Iterable[Atoms]) -> None:
         self.paths = [Path(source)] if isinstance(source, str | os.PathLike) else []
-        self._given = [] if self.paths else [source] if isinstance(source, Atoms) else list(source)  # type: ignore[arg-type]
+        self._given: list[Atoms] = []
+        if not isinstance(source, str | os.PathLike):
+            self._given = [source] if isinstance(source, Atoms) else list(source)
 
     def __iter__(self) -> Iterator[Atoms]:
         return read_structures(self.paths[0]) if self.paths else iter(self._given)

@@ -62,7 +62,7 @@ class Served(Method):
 def serve() -> None:
     """The method and then its jobs come down a pipe, from the process that started this one."""
     method = pickle.load(sys.stdin.buffer)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         job, folder = pickle.load(sys.stdin.buffer)
         for stream, name in ((sys.stdout, OUTPUT), (sys.stderr, ERRORS)):
             stream.flush()

@@ -3,9 +3,13 @@
 It imports nothing of limpet's: a copy of it is the script that GPAW's own Python runs.
 """
 
+from __future__ import annotations
+
 import json
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +20,9 @@ class UnconvergedError(Exception):
     """The SCF cycle reached its limit."""
 
 
-def calculate(atoms, calculator, stress, moments, relax):
+def calculate(
+    atoms: Any, calculator: Any, stress: bool, moments: bool, relax: dict[str, Any] | None
+) -> dict[str, Any]:
     """The outcome, as JSON values. `relax` is None, or holds fmax, steps and cell."""
     atoms.calc, steps, relaxed = calculator, [], None
     try:
@@ -26,7 +32,8 @@ def calculate(atoms, calculator, stress, moments, relax):
             from ase.filters import FrechetCellFilter
             from ase.optimize import BFGS
 
-            optimizer = BFGS(FrechetCellFilter(atoms) if relax["cell"] else atoms, logfile=None)
+            moving: Any = FrechetCellFilter(atoms) if relax["cell"] else atoms
+            optimizer = BFGS(moving, logfile=None)
             optimizer.attach(lambda: steps.append(_step(atoms, stress, moments)))
             relaxed = bool(optimizer.run(fmax=relax["fmax"], steps=relax["steps"]))
     except Exception as error:  # other people's code fails in every way
@@ -34,7 +41,7 @@ def calculate(atoms, calculator, stress, moments, relax):
     return {"steps": steps, "relaxed": relaxed}
 
 
-def failure(error):
+def failure(error: Exception) -> dict[str, Any]:
     # Each calculator has its own class: UnconvergedError, SCFError, KohnShamConvergenceError.
     if any(word in type(error).__name__.lower() for word in ("converge", "scferror")):
         return {"failure": "unconverged", "reason": "the SCF cycle did not converge"}
@@ -42,7 +49,7 @@ def failure(error):
     return {"failure": "crash", "reason": text[:300]}
 
 
-def _step(atoms, stress, moments):
+def _step(atoms: Any, stress: bool, moments: bool) -> dict[str, Any]:
     step = {"positions": atoms.positions, "cell": atoms.cell.array}
     # The costliest first: a calculator that computes on demand then runs once.
     if stress:
@@ -59,20 +66,20 @@ def _step(atoms, stress, moments):
     return {key: np.asarray(value).tolist() for key, value in step.items() if value is not None}
 
 
-def _optional(get, **options):
+def _optional(get: Callable[..., Any], **options: bool) -> Any:
     try:
         return get(**options)
     except NotImplementedError:
         return None
 
 
-def write_result(folder, outcome):
+def write_result(folder: str | Path, outcome: dict[str, Any]) -> None:
     temporary = Path(folder, f"{RESULT}.partial")
     temporary.write_text(json.dumps(outcome))
     temporary.replace(Path(folder, RESULT))
 
 
-def run_gpaw():
+def run_gpaw() -> None:
     import gpaw
     from ase import Atoms
     from ase.constraints import dict2constraint

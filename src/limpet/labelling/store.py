@@ -76,7 +76,7 @@ def checked(outcome: Outcome, job: Job) -> Outcome:
         for name, value in step.items():
             if not np.isfinite(value).all():
                 return Outcome(failure="crash", reason=f"NaN or infinite {name}")
-        if np.shape(step.get("forces")) != (len(job.atoms), 3):
+        if np.shape(step.get("forces", [])) != (len(job.atoms), 3):
             return Outcome(failure="crash", reason="there is not a force for each atom")
     return outcome
 
