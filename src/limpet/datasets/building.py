@@ -238,10 +238,8 @@ class _Builder:
         if summary.waiting:
             return False
         if not summary.labelled or len(summary.failures) > level.max_failed * summary.structures:
-            raise LimpetError(
-                f"{failed}. The first: {summary.failures[0].reason}. To go on without them, "
-                "raise max_failed"
-            )
+            advice = ". To go on without them, raise max_failed" if summary.labelled else ""
+            raise LimpetError(f"{failed}. The first: {summary.failures[0].reason}{advice}")
         return all(failure.kind != "crash" for failure in summary.failures)
 
     def clean(self) -> None:
@@ -267,7 +265,8 @@ class _Builder:
         self._run(_step("clean", level), work, settings, inputs, [kept, rejected])
 
     def split(self) -> None:
-        levels, options = self._recipe.label, dict(self._recipe.split) | {"seed": self._recipe.seed}
+        levels = self._recipe.label
+        options: dict[str, Any] = dict(self._recipe.split) | {"seed": self._recipe.seed}
         first, *others = files = [self._file("kept", level) for level in levels]
         if levels[0].relax:  # a trajectory's frames are nearly copies
             options["group"] = list(dict.fromkeys([*options["group"], "relaxation"]))
@@ -282,9 +281,8 @@ class _Builder:
     def train(self) -> None:
         model = self._folder / "model.safetensors"
         spin = self._recipe.spin
-        options = (
-            {"seed": self._recipe.seed} | ({"spin": True} if spin else {}) | self._recipe.train
-        )
+        options: dict[str, Any] = {"seed": self._recipe.seed} | ({"spin": True} if spin else {})
+        options |= self._recipe.train
         data, inputs = [], list(self._inputs["train"])
         for level, (protocol, _) in zip(self._recipe.label, self._protocols, strict=True):
             frames, validation, _ = self._parts(level)
