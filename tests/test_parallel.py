@@ -1,8 +1,10 @@
 """One system on several MPI ranks, against the same system in one process."""
 
 import pickle
+import sys
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from limpet.corrections.base import Corrected
 from limpet.errors import LimpetError
 from limpet.graph.pairs import SKIN
 from limpet.parallel.domain import Domain
+from limpet.parallel.placement import own_share
 
 pytest.importorskip("lammps", reason="needs LAMMPS's Python module")
 pytestmark = pytest.mark.programs
@@ -134,3 +137,21 @@ def test_a_failure_on_one_rank_ends_all(tmp_path, monkeypatch):
     assert "Traceback" not in run.stderr and run.stdout.count("Model: starter") == 1
     (expected,) = limpet.load("starter", device="cpu").predict(atoms)
     assert_near(float(Path("energy").read_text()), expected.energy, NOISE["float32"])
+
+
+@pytest.mark.parametrize(
+    ("device", "variable", "expected"),
+    [(None, "", ("cuda:1", 2)), ("cuda:0", "", ("cuda:0", 2)), ("cpu", "16", ("cpu", 16))],
+)
+def test_ranks_divide_a_machines_gpus_and_cores(monkeypatch, device, variable, expected):
+    """The last of four ranks, on eight cores and two GPUs."""
+    machine = SimpleNamespace(rank=3, allgather=lambda cores: [cores] * 4, Free=lambda: None)
+    mpi = SimpleNamespace(COMM_WORLD=SimpleNamespace(Split_type=lambda _: machine))
+    mpi.COMM_TYPE_SHARED = 0
+    monkeypatch.setitem(sys.modules, "mpi4py.MPI", mpi)
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr("torch.get_num_threads", lambda: int(variable or 8))
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    assert own_share(device) == expected
