@@ -200,7 +200,8 @@ class Coupling:
         try:
             self._command(command)
         except Exception as error:  # LAMMPS raises the bare class
-            cause = str(error).partition("\n")[0].removeprefix("ERROR: ")
+            # Its class for a fault on one rank prints its message in quotes.
+            cause = getattr(error, "message", str(error)).partition("\n")[0].removeprefix("ERROR: ")
             raise LimpetError(f"LAMMPS: {cause}") from error
 
     def _execute(self, command: str, words: list[str]) -> None:
