@@ -261,7 +261,8 @@ def test_a_failure_or_ctrl_c_ends_the_run(coupled, starter, monkeypatch, command
 
 
 def test_command_follows_loops_and_includes(atoms, starter, capfd):
-    Path("in.part").write_text(f"{READ}change_box all x scale ${{scale}} remap\n")
+    part = f"{READ}change_box all x scale ${{scale}} remap\n"
+    Path("in.part").write_text(part, encoding="utf-8-sig", newline="\r\n")  # as Notepad saves
     Path("in.lmp").write_text('''
         variable scale index 1.0 1.02 1.04 1.06  # the third is the last
         variable go string "run 0"

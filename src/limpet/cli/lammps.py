@@ -50,7 +50,7 @@ def lammps(
     """Run a LAMMPS input with a model as its potential.
 
     The input needs no pair_style. The model enters as soon as there is a box, as the fix `limpet`.
-    In thermo_style, f_limpet[1] is the energy's uncertainty. Under mpirun, the ranks share the work.
+    In thermo_style, f_limpet[1] is the energy's uncertainty. Under mpirun, ranks share the work.
     """
     import atexit
     import io

@@ -95,7 +95,7 @@ class Reader:
         text = fault = None
         if self._comm is None or self._comm.rank == 0:
             try:
-                text = Path(name).read_text(encoding="utf-8", errors="replace")
+                text = Path(name).read_text(encoding="utf-8-sig", errors="replace")
                 fault = "it is not text" if "\0" in text else None
             except OSError as error:
                 fault = error.strerror

@@ -56,7 +56,8 @@ def _search(comm: Any, geometry: Geometry, radius: float) -> PairList:
     outer = {rank: bonds for rank, bonds in enumerate(told) if bonds is not None} | found
 
     # Only the atoms that are in a pair are copied.
-    atoms, parts, rows, counts = len(geometry.positions), [inner], [], []
+    atoms, parts, rows = len(geometry.positions), [inner], []
+    counts: list[int] = []
     for bonds in outer.values():
         copied, places = np.unique(bonds.neighbors, return_inverse=True)
         parts.append(bonds._replace(neighbors=(atoms + sum(counts) + places).astype(np.int32)))
