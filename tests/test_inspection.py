@@ -165,7 +165,7 @@ def test_the_command_refuses(frames, tmp_path, capsys):
     ase.io.write(path, frames[:2])
     for options, cause in [
         (["--json", path], "it is the input"),
-        (["--json", tmp_path / "x", "--report", tmp_path / "x"], "cannot both write"),
+        (["--json", tmp_path / "x", "--report", tmp_path / "x"], "both name"),
         (["--by", "phase"], "no frame has the key 'phase'"),
         (["--energy-key", "E"], "no frame has the energy key 'E'"),
     ]:

@@ -6,7 +6,7 @@ import pytest
 
 import limpet
 from limpet import LimpetError
-from limpet.protocols.tables import TABLES
+from limpet.protocols.mad_tables import TABLES
 
 MAD_LABELS = {"MC3D-extended": "mc3d_ext", "MC3D-random-extended": "mc3d_random_ext"}
 

@@ -1,5 +1,7 @@
 """The errors that limpet raises on purpose. The command line prints them without a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -19,6 +21,20 @@ class StructureError(LimpetError, ValueError):
         super().__init__(cause if index is None else f"structure {index}: {cause}")
         self.cause = cause
         self.index = index
+
+
+@contextmanager
+def numbered(index: int) -> Iterator[None]:
+    """Say which structure a fault belongs to."""
+    try:
+        yield
+    except StructureError as error:
+        raise StructureError(error.cause, index) from None
+
+
+def one_line(error: BaseException) -> str:
+    """Another program's exception, to quote in a message."""
+    return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":")[:300]
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -60,6 +60,15 @@ def load(
     return Potential(model, place, precision, head, direct, spin)
 
 
+def as_potential(model: "ModelSource | Potential", spin: str | None = None) -> "Potential":
+    """For functions that take either what `load` takes or what it gives."""
+    if not isinstance(model, Potential):
+        return load(model, spin=spin)
+    if spin not in (None, model.spin):
+        raise LimpetError(f"{model.model.name} was not loaded with spin={spin!r}")
+    return model
+
+
 def _dtype(dtype: str | torch.dtype) -> torch.dtype:
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES:
@@ -151,7 +160,8 @@ class Potential:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts from the model again: the fast path holds raw addresses."""
-        choices = (self.device, self.dtype, self.head_name, self.direct, self.spin)
+        head = self.head_name if self._names_head else None
+        choices = (self.device, self.dtype, head, self.direct, self.spin)
         return Potential, (self.model, *choices)
 
     @property

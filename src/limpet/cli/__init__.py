@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -105,6 +106,8 @@ def main(args: Sequence[str] | None = None) -> None:
 def _set_up_process() -> None:
     """Global settings, for when the process is ours."""
     warnings.filterwarnings("ignore", "FHI-aims IO is moving")  # ASE's note to programmers
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # its encoding may lack Å or σ
     # Importing PyTorch and Numba makes very many objects that never die. Searching them for
     # garbage, during the imports and again at exit, would take about a second.
     gc.set_threshold(100_000)

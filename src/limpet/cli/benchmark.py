@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from limpet.cli import options
-from limpet.cli.evaluate import check_paths, load_source, show
+from limpet.cli.loading import load_source
 from limpet.cli.options import Precision
 from limpet.cli.progress import progress_bar
+from limpet.cli.results import check_paths, show
 
 app = typer.Typer(help="Run the published benchmarks.", no_args_is_help=True)
 

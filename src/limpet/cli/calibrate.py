@@ -16,8 +16,9 @@ def calibrate(
     validation: Annotated[Path, typer.Option("--val", help="Held-out structures with energies.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The model to write.")],
     members: Annotated[int, typer.Option(help="The ensemble's size; 0 for none.")] = 64,
-    seed: Annotated[int, typer.Option(help="For the ensemble.")] = 0,
+    seed: options.Seed = 0,
     head: options.Head = None,
+    spin: options.Spin = None,
     device: options.Device = None,
     energy_key: options.EnergyKey = None,
 ) -> None:
@@ -31,6 +32,7 @@ def calibrate(
             validation,
             output,
             head=head,
+            spin=spin and spin.value,
             members=members,
             seed=seed,
             device=device,

@@ -1,15 +1,16 @@
-"""`limpet evaluate`, and the steps that `limpet benchmark` shares with it."""
+"""`limpet evaluate`."""
 
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import limpet
 from limpet.cli import options
+from limpet.cli.loading import load_source
 from limpet.cli.options import Precision
 from limpet.cli.progress import progress_bar
+from limpet.cli.results import check_paths, show
 
 
 def evaluate(
@@ -57,62 +58,3 @@ def evaluate(
             progress=progress,
         )
     show(scores, json, report)
-
-
-def check_paths(file: Path, model: str | None, json: Path | None, report: Path | None) -> None:
-    """Raise for whatever can be known to be wrong before a model is loaded."""
-    from limpet.io.atomic import check_output
-    from limpet.io.structures import structure_format
-
-    outputs = [path for path in (json, report) if path]
-    for output in outputs:
-        check_output(output, [file, *filter(None, [model])])
-    if json and report and json.resolve() == report.resolve():
-        raise limpet.LimpetError(f"--json and --report both name {report}")
-    structure_format(file)
-    if model and outputs:  # a published name stands for a file too
-        from limpet.checkpoints.hub import locate
-
-        for output in outputs:
-            check_output(output, [locate(model)[0]])
-
-
-def load_source(
-    model: str | None,
-    calculator: str | None,
-    predictions: str | None,
-    head: str | None,
-    direct: bool,
-    device: str | None,
-    dtype: Precision,
-    spin: options.SpinMode | None = None,
-) -> Any:
-    """A potential, an ASE calculator, or None for the predictions in the file."""
-    if sum(choice is not None for choice in (model, calculator, predictions)) > 1:
-        raise typer.BadParameter("give only one of --model, --calculator and --predictions")
-    if model is not None:
-        return limpet.load(
-            model, device=device, dtype=dtype.value, head=head, direct=direct, spin=spin
-        )
-    if head or direct or spin or device or dtype != Precision.float32:
-        raise typer.BadParameter("--head, --direct, --spin, --device and --dtype need --model")
-    if calculator is None:
-        return None
-
-    from limpet.evaluation.sources import load_calculator
-
-    sys.path.append(str(Path.cwd()))  # for the user's own module; last, so that it hides nothing
-    return load_calculator(calculator)
-
-
-def show(result: Any, json: Path | None, report: Path | None) -> None:
-    """Write and print. Neither a closed pipe nor a full disk loses the results of a long run."""
-    lines = [str(result)]
-    try:
-        for path, write in ((json, result.write_json), (report, result.write_report)):
-            if path:
-                write(path)
-                lines.append(f"Wrote {path}")
-    finally:
-        encoding = sys.stdout.encoding or "utf-8"  # it may lack Å or σ
-        print("\n".join(lines).encode(encoding, "replace").decode(encoding))

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from limpet.cli import magnet_set, options
-from limpet.cli.evaluate import check_paths, show
 from limpet.cli.loading import load_potential
 from limpet.cli.progress import progress_bar
+from limpet.cli.results import check_paths, show
 from limpet.errors import LimpetError, StructureError
 
 if TYPE_CHECKING:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from limpet.evaluation.text import printable
+
 if TYPE_CHECKING:
     from limpet.network.model import Head, Model
 
@@ -154,5 +156,4 @@ def _print_columns(rows: Sequence[Sequence[str]]) -> None:
 
 
 def _print(line: str) -> None:
-    # Names come from files, so a terminal must not obey their control characters.
-    typer.echo("".join(char if char.isprintable() else ascii(char)[1:-1] for char in line))
+    typer.echo(printable(line))

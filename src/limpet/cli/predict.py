@@ -8,6 +8,7 @@ import typer
 from limpet.cli import options
 from limpet.cli.loading import load_potential
 from limpet.cli.progress import progress_bar
+from limpet.evaluation.text import count
 
 
 def predict(
@@ -25,7 +26,7 @@ def predict(
     The input's labels are kept. After an interruption, the same command continues the run.
     """
     from limpet.checkpoints.hub import locate
-    from limpet.io.moments import for_spin
+    from limpet.io.moments import each_for_spin
     from limpet.io.predictions import check_paths, predict_file
     from limpet.io.resumable import file_stamp
     from limpet.io.structures import count_structures
@@ -37,11 +38,10 @@ def predict(
         summary = predict_file(
             file,
             output,
-            lambda chunk: potential.predict([for_spin(atoms, potential.spin) for atoms in chunk]),
+            lambda chunk: potential.predict(list(each_for_spin(chunk, potential.spin))),
             tags=potential.tags,
             settings=settings,
             progress=progress,
         )
-    noun = "structure" if summary.frames == 1 else "structures"
     reused = f" ({summary.reused} from an interrupted run)" if summary.reused else ""
-    print(f"Wrote {summary.frames} {noun} to {output}{reused}")
+    print(f"Wrote {count(summary.frames, 'structure')} to {output}{reused}")

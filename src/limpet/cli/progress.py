@@ -1,4 +1,4 @@
-"""The progress bar of long commands."""
+"""The progress bar of long commands, and the lines that they print on the way."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -23,6 +23,19 @@ def progress_bar(unit: str, count: Callable[[], int | None]) -> Iterator[Callabl
         console=Console(stderr=True),
         refresh_per_second=4,
         transient=True,
+        redirect_stdout=sys.stdout.isatty(),  # or what is piped would go to the terminal
     ) as bar:
         task = bar.add_task("", total=count())
         yield lambda done: bar.update(task, completed=done)
+
+
+@contextmanager
+def share_bar(unit: str = "%") -> Iterator[Callable[[float], None]]:
+    """As `progress_bar`, for work that reports the share that is done."""
+    with progress_bar(unit, lambda: 100) as progress:
+        yield lambda share: progress(int(100 * share))
+
+
+def say(line: str) -> None:
+    """Print a line at once, also into a pipe."""
+    print(line, flush=True)

@@ -17,6 +17,7 @@ from scipy.sparse import csr_array
 from limpet.errors import LimpetError, StructureError
 from limpet.evaluation import inspection_checks as checks
 from limpet.evaluation.inspection_energies import energy_outliers, fit_residuals
+from limpet.io.atomic import write_json, write_text
 from limpet.io.dataset import naming_file
 from limpet.io.frame import Frame
 from limpet.io.identity import identity
@@ -69,6 +70,19 @@ class Inspection:
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
+
+    def __str__(self) -> str:
+        from limpet.evaluation.inspection_report import as_text
+
+        return as_text(self)
+
+    def write_json(self, path: str | Path) -> None:
+        write_json(path, self.to_dict(), [self.name])
+
+    def write_report(self, path: str | Path) -> None:
+        from limpet.evaluation.inspection_report import as_html
+
+        write_text(path, as_html(self), [self.name])
 
 
 def inspect_data(

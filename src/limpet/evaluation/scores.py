@@ -1,7 +1,5 @@
 """The result of an evaluation, and its forms as text and JSON."""
 
-import json
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,9 +7,9 @@ from typing import Any
 from limpet import __version__
 from limpet.evaluation.metrics import GAUSSIAN_COVERAGE, UNITS, Metrics
 from limpet.evaluation.samples import FrameErrors, Sample
-from limpet.evaluation.text import columns, count, number, printable
+from limpet.evaluation.text import Table, as_text, count, number
 from limpet.evaluation.theory import Theory
-from limpet.io.atomic import atomic_path, check_output
+from limpet.io.atomic import write_json, write_text
 
 TOTAL = "Total"
 SHOWN_GROUPS = 100  # in a table; the JSON has them all
@@ -63,7 +61,7 @@ class Scores:
             lines.append(("Skipped", f"{count(self.skipped, 'frame')} with {elements}"))
         return lines
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
+    def table(self) -> Table:
         """Headings and rows, for the quantities that were measured."""
         quantities = [name for name in UNITS if self.total[name].count]
         header = [self.by or "", "frames"]
@@ -131,24 +129,3 @@ class Scores:
         from limpet.evaluation.report import render  # Matplotlib is slow to import
 
         write_text(path, render(self), self.inputs)
-
-
-def as_text(
-    facts: Sequence[tuple[str, str]],
-    table: tuple[list[str], list[list[str]]],
-    remarks: Sequence[str],
-    warnings: Sequence[str],
-) -> str:
-    before = [f"{name and name + ':':8} {text}" for name, text in facts]
-    after = [*remarks, *(f"Warning: {text}" for text in warnings)]
-    return "\n".join(map(printable, [*before, "", *columns(*table), "", *after])).rstrip()
-
-
-def write_json(path: str | Path, values: dict[str, Any], inputs: Sequence[Path]) -> None:
-    write_text(path, json.dumps(values, indent=2) + "\n", inputs)
-
-
-def write_text(path: str | Path, text: str, inputs: Sequence[Path]) -> None:
-    check_output(path, inputs)
-    with atomic_path(path) as temporary:
-        temporary.write_text(text, encoding="utf-8", errors="replace")

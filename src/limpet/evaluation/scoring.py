@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.data import chemical_symbols
 
 from limpet.errors import LimpetError, StructureError
 from limpet.evaluation.energy_choice import choose_energy
@@ -16,7 +15,7 @@ from limpet.evaluation.scores import Scores
 from limpet.evaluation.sources import Source, make_source
 from limpet.evaluation.tally import Tally
 from limpet.evaluation.theory import Theory, find_theory, same_functional
-from limpet.io.elements import parse_elements
+from limpet.io.elements import list_elements, name_elements, parse_elements
 from limpet.io.labels import LabelFinder, LabelKeys
 from limpet.io.structures import frame_error, read_structures, structure_format
 
@@ -53,7 +52,7 @@ def evaluate(
         structure_format(path)
         _require_keys(path, [by if isinstance(by, str) else None, *vars(keys).values()])
     source = make_source(model, predictions)
-    run = _Run(source, keys, by, _allowed(source, skip_unknown, elements))
+    run = _Run(source, keys, by, allowed_elements(source, skip_unknown, elements))
     try:
         with closing(_frames(data)) as frames:
             for chunk in run.chunks(frames):
@@ -111,7 +110,7 @@ class _Run:
             return False
         if self._source.elements is not None and (others := present - self._source.elements):
             raise StructureError(
-                f"{self._source.name} was not trained on {', '.join(_symbols(others))}; "
+                f"{self._source.name} was not trained on {list_elements(others)}; "
                 "to skip such frames, give --skip-unknown",
                 frame,
             )
@@ -142,7 +141,7 @@ class _Run:
 
     def finish(self, name: str, stated_theory: str | None) -> Scores:
         source, tally, finder = self._source, self._tally, self._finder
-        skipped_elements = _symbols(self._skipped_elements)
+        skipped_elements = name_elements(self._skipped_elements)
         if finder is None:
             cause = f"every frame is skipped, for {', '.join(skipped_elements)}"
             raise LimpetError(f"nothing to score: {cause if self.read else 'there are no frames'}")
@@ -216,7 +215,7 @@ def _lookup(atoms: Atoms, key: str) -> object:
     return next((v for k, v in atoms.info.items() if str(k).lower() == key.lower()), None)
 
 
-def _allowed(
+def allowed_elements(
     source: Source, skip_unknown: bool, elements: Collection[str] | None
 ) -> frozenset[int] | None:
     """The elements of the frames that are kept; None keeps all."""
@@ -230,11 +229,6 @@ def _allowed(
             "only a limpet model says which elements it lacks; name those to keep with --elements"
         )
     return allowed
-
-
-def _symbols(numbers: Iterable[int]) -> list[str]:
-    known = range(len(chemical_symbols))
-    return [chemical_symbols[z] if z in known else f"Z={z}" for z in sorted(numbers)]
 
 
 def _order(group: str) -> tuple[int, float, str]:

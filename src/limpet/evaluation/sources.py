@@ -14,9 +14,9 @@ from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from limpet.errors import LimpetError, ModelError, StructureError
+from limpet.errors import LimpetError, ModelError, StructureError, one_line
 from limpet.evaluation.metrics import Floats
-from limpet.io.moments import for_spin
+from limpet.io.moments import each_for_spin, for_spin
 from limpet.io.predictions import CHUNK_ATOMS, PREFIX
 
 if TYPE_CHECKING:
@@ -70,6 +70,10 @@ class Source:
         if potential.spin:
             self.spin = potential.spin
             self.details += (f"{self.spin} moments",)
+        if average := potential.tags.get("average"):
+            self.details += (f"averaged over {average}",)
+        if dispersion := potential.tags.get("dispersion"):
+            self.details += (f"with {dispersion}",)
 
 
 class PotentialSource(Source):
@@ -78,15 +82,9 @@ class PotentialSource(Source):
         self._describe(potential)
 
     def predict(self, structures: Sequence[Atoms]) -> list[Predicted]:
-        prepared = []
-        for index, atoms in enumerate(structures):
-            try:
-                prepared.append(for_spin(atoms, self.spin))
-            except StructureError as error:
-                raise StructureError(error.cause, index) from None
         return [
             Predicted(p.energy, p.forces, p.stress, p.energy_uncertainty)
-            for p in self._potential.predict(prepared)
+            for p in self._potential.predict(each_for_spin(structures, self.spin))
         ]
 
 
@@ -114,7 +112,7 @@ class CalculatorSource(Source):
         except LimpetError:
             raise
         except Exception as error:  # other people's code fails in every way
-            raise LimpetError(f"{self.name} failed ({_one_line(error)})") from error
+            raise LimpetError(f"{self.name} failed ({one_line(error)})") from error
         sigma = getattr(self._calculator, "results", {}).get("energy_uncertainty")
         values = {"energy": energy, "forces": forces, "stress": stress, "energy_uncertainty": sigma}
         return _checked(values, len(atoms), f"{self.name}'s ")
@@ -176,7 +174,7 @@ def make_source(model: Any, prefix: str | None) -> Source:
         return StoredSource(PREFIX if prefix is None else prefix)
     if prefix is not None:
         raise LimpetError("give either a model or the prefix of stored predictions, not both")
-    if _is_calculator(model):
+    if is_calculator(model):
         return CalculatorSource(model)
 
     from limpet.network.model import Model
@@ -195,15 +193,15 @@ def load_calculator(name: str) -> Any:
         raise ModelError(f"{name!r} is not module:callable, as in ase.calculators.emt:EMT")
     try:
         found = resolve_name(name)
-        calculator = found if _is_calculator(found) else found()
+        calculator = found if is_calculator(found) else found()
     except Exception as error:
-        raise ModelError(f"cannot make the calculator {name} ({_one_line(error)})") from error
-    if not _is_calculator(calculator):
+        raise ModelError(f"cannot make the calculator {name} ({one_line(error)})") from error
+    if not is_calculator(calculator):
         raise ModelError(f"{name} gives a {type(calculator).__name__}, not an ASE calculator")
     return calculator
 
 
-def _is_calculator(thing: Any) -> bool:
+def is_calculator(thing: Any) -> bool:
     return hasattr(thing, "get_potential_energy") and not isinstance(thing, type | Atoms)
 
 
@@ -212,10 +210,6 @@ def _if_implemented(get: Any) -> Any:
         return get()
     except PropertyNotImplementedError:
         return None
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":")[:300]
 
 
 def _checked(values: dict[str, Any], atoms: int, prefix: str) -> Predicted:

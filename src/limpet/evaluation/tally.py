@@ -10,7 +10,8 @@ from limpet.evaluation.metrics import MEV, UNITS, Comparison, Floats, Metrics
 from limpet.evaluation.samples import Sample, WorstFrames
 from limpet.evaluation.sources import Predicted
 from limpet.evaluation.text import count, number
-from limpet.io.labels import Labels, stress_disagreement
+from limpet.io.labels import Labels
+from limpet.io.stress import stress_disagreement
 
 OTHER_ZERO = 500.0  # meV/atom: a larger MAE is seldom the model's own
 _STRESS_FRAMES = 2000  # enough to recognise a wrong sign or unit

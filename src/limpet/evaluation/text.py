@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+Table = tuple[list[str], list[list[str]]]  # the headings and the rows
+
 
 def number(value: float | None, signed: bool = False) -> str:
     """Two decimals, as in the MAD paper's tables; more where that would hide the value."""
@@ -31,3 +33,14 @@ def columns(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     return [
         "  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in cells
     ]
+
+
+def as_text(
+    facts: Sequence[tuple[str, str]],
+    table: Table,
+    remarks: Sequence[str],
+    warnings: Sequence[str],
+) -> str:
+    before = [f"{name and name + ':':8} {text}" for name, text in facts]
+    after = [*remarks, *(f"Warning: {text}" for text in warnings)]
+    return "\n".join(map(printable, [*before, "", *columns(*table), "", *after])).rstrip()

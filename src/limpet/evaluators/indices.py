@@ -9,6 +9,7 @@ from ase.data import chemical_symbols
 
 from limpet.errors import StructureError
 from limpet.graph.geometry import Integers
+from limpet.io.elements import list_elements
 from limpet.kernels.ops import Index
 from limpet.network.model import Model
 
@@ -39,11 +40,7 @@ class Indexer:
         return indices
 
     def _explain(self, numbers: np.ndarray) -> str:
-        known = range(len(chemical_symbols))
-        names = [
-            chemical_symbols[z] if z in known else f"Z={z}" for z in np.unique(numbers).tolist()
-        ]
-        return f"{self._model.name} was not trained on {', '.join(names)}"
+        return f"{self._model.name} was not trained on {list_elements(numbers.tolist())}"
 
     def _state(self, atoms: Atoms, index: int) -> tuple[int, int]:
         def whole(key: str, default: int, lowest: int, highest: int) -> int:

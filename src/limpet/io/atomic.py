@@ -1,9 +1,11 @@
 """Writing a file so that it is either whole or absent, and never replaces an input."""
 
+import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from limpet.errors import LimpetError
 
@@ -27,6 +29,16 @@ def check_output(path: str | Path, inputs: Iterable[str | Path] = ()) -> None:
         raise LimpetError(f"cannot write {path}: the folder {folder} is read-only")
 
 
+def check_output_folder(
+    folder: Path, files: Iterable[Path] = (), inputs: Collection[str | Path] = ()
+) -> None:
+    """Raise unless the folder can be made, or else its `files` pass `check_output`."""
+    if folder.exists() and not folder.is_dir():
+        raise LimpetError(f"cannot write into {folder}: it is not a folder")
+    for path in files if folder.exists() else [folder]:
+        check_output(path, inputs)
+
+
 @contextmanager
 def atomic_path(path: str | Path) -> Iterator[Path]:
     """Yield an empty file to write, which becomes `path` only if the block succeeds.
@@ -46,3 +58,13 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_text(path: str | Path, text: str, inputs: Iterable[str | Path] = ()) -> None:
+    check_output(path, inputs)
+    with atomic_path(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="replace")
+
+
+def write_json(path: str | Path, values: Any, inputs: Iterable[str | Path] = ()) -> None:
+    write_text(path, json.dumps(values, indent=2) + "\n", inputs)

@@ -1,13 +1,14 @@
 """Finding the magnetic moments of structures."""
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from ase import Atoms
 from numpy.typing import NDArray
 
-from limpet.errors import StructureError
+from limpet.errors import StructureError, numbered
 from limpet.io.frame import Frame
 
 Floats = NDArray[np.float64]
@@ -62,3 +63,11 @@ def for_spin(atoms: Atoms, spin: str | None) -> Atoms:
     if chosen is not None:
         prepared.arrays["initial_magmoms"] = chosen
     return prepared
+
+
+def each_for_spin(structures: Iterable[Atoms], spin: str | None, start: int = 0) -> Iterator[Atoms]:
+    """`for_spin` of each. A fault's index counts from `start`."""
+    for index, atoms in enumerate(structures, start):
+        with numbered(index):
+            prepared = for_spin(atoms, spin)
+        yield prepared

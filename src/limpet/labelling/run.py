@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ase import Atoms
-from ase.data import chemical_symbols, ground_state_magnetic_moments
+from ase.data import ground_state_magnetic_moments
 
 from limpet.errors import LimpetError, StructureError
 from limpet.evaluation.text import count
 from limpet.io.compression import plain_name
+from limpet.io.elements import list_elements
 from limpet.io.structures import frame_error, read_structures
 from limpet.io.xyz_output import check_xyz_output, write_structures
 from limpet.labelling import frames
@@ -235,7 +236,7 @@ def _monomer_energies(plan: _Plan, store: Store, notes: list[str]) -> dict[int, 
             energies[z] = min(outcome.steps[-1]["energy"], energies.get(z, math.inf))
         elif outcome and not plan.uses[key]:  # the input's own are among the failures
             notes.append(f"the monomer {job.atoms.symbols} failed: {outcome.reason}")
-    missing = ", ".join(chemical_symbols[z] for z in sorted(plan.elements - energies.keys()))
+    missing = list_elements(plan.elements - energies.keys())
     if missing and plan.monomers:
         notes.append(f"there is no atomization_energy, for want of a labelled monomer of {missing}")
     return None if missing else energies

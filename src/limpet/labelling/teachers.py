@@ -10,7 +10,7 @@ from ase import Atoms
 
 from limpet.checkpoints.hub import locate
 from limpet.errors import LimpetError, ModelError, StructureError
-from limpet.evaluation.sources import load_calculator
+from limpet.evaluation.sources import is_calculator, load_calculator
 from limpet.io.moments import for_spin
 from limpet.labelling.jobs import Job, Outcome, plain
 from limpet.labelling.served import Served
@@ -22,7 +22,7 @@ def choose_teacher(source: Any, values: Mapping[str, Any] | None) -> "Teacher":
     if isinstance(source, str | os.PathLike):
         if ":" not in str(source) or os.path.exists(source):  # noqa: PTH110
             return ModelTeacher(source, values)
-    elif not hasattr(source, "get_potential_energy") or isinstance(source, type | Atoms):
+    elif not is_calculator(source):
         raise LimpetError(f"cannot label with a {type(source).__name__}: it is no ASE calculator")
     return CalculatorTeacher(source, values)
 

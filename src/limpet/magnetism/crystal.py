@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from limpet.errors import LimpetError, ModelError, StructureError
 from limpet.graph.geometry import Geometry, volumes
-from limpet.io.elements import parse_elements
+from limpet.io.elements import list_elements, parse_elements
+from limpet.network.spin import MAGNETIC
 
 if TYPE_CHECKING:
     from limpet.potential import Potential
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
-MAGNETIC = 0.5  # μB; a smaller moment is taken to be induced by the others
 MAX_ATOMS = 5_000  # of the input
 MAX_SITES = 256  # magnetic ones, in the primitive cell
 _SAME_SIZE = 0.2  # μB
@@ -149,19 +149,21 @@ def seed_sizes(
     else:
         chosen = set(parse_elements(magnetic))
         if chosen - present:
-            raise StructureError(f"it has no {_names(chosen - present)}")
+            raise StructureError(f"it has no {list_elements(chosen - present)}")
     if not chosen or chosen - known:
         wanted = chosen - known or present & _D_AND_F_BLOCKS or present
         raise StructureError(
-            f"{model.name} has not learned moments for {_names(wanted)}, "
-            f"only for {_names(known) or 'no element'}"
+            f"{model.name} has not learned moments for {list_elements(wanted)}, "
+            f"only for {list_elements(known) or 'no element'}"
         )
 
     own = initial if potential.spin == "given" else (initial > 0) * typical[atoms.numbers]
     sizes = np.where(np.isin(atoms.numbers, list(marked)), own, typical[atoms.numbers])
     cautions = []
     if unlearned := (present & _USUALLY_MAGNETIC) - known:
-        cautions.append(f"{_names(unlearned)} got no moment: {model.name} has not learned any.")
+        cautions.append(
+            f"{list_elements(unlearned)} got no moment: {model.name} has not learned any."
+        )
     trained = model.provenance.get("formulas")
     formula = atoms.get_chemical_formula(empirical=True)
     if isinstance(trained, list) and 0 < len(trained) <= _FEW_FORMULAS and formula not in trained:
@@ -170,10 +172,6 @@ def seed_sizes(
             f"{formula}: do not rely on this result."
         )
     return sizes * np.isin(atoms.numbers, list(chosen)), cautions
-
-
-def _names(numbers: Iterable[int]) -> str:
-    return ", ".join(chemical_symbols[number] for number in sorted(numbers))
 
 
 def _kinds(numbers: Integers, sizes: Floats) -> tuple[Integers, Floats, Integers]:

@@ -9,14 +9,14 @@ import numpy as np
 from ase import Atoms
 
 from limpet.errors import LimpetError, StructureError
-from limpet.evaluation.text import count, number
+from limpet.evaluation.text import Table, count, number
 from limpet.magnetism import monte_carlo as sampling
 from limpet.magnetism.crystal import Crystal, seed_sizes
 from limpet.magnetism.heisenberg import CONVENTION, Heisenberg
 from limpet.magnetism.mapping import Mapping, exchange_radius, fixed_couplings, map_energies
 from limpet.magnetism.mean_field import MeanField, mean_field
-from limpet.magnetism.results import Result, Table, fixed
-from limpet.potential import ModelSource, Potential, load
+from limpet.magnetism.results import Result, fixed
+from limpet.potential import ModelSource, Potential, as_potential
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -131,7 +131,7 @@ def find_exchange(
     The structure is not relaxed. `spins` and `sweeps` size the Monte Carlo runs.
     """
     sampling.check_settings(spins, sweeps, seed)
-    potential = model if isinstance(model, Potential) else load(model)
+    potential = as_potential(model)
     sizes, warnings = seed_sizes(atoms, potential, magnetic)
     radius = exchange_radius(potential)
     if cutoff is not None and not 0 < cutoff <= radius:

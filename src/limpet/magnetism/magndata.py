@@ -13,7 +13,7 @@ from ase import Atoms
 from ase.data import chemical_symbols
 from ase.io.cif import CIFBlock, parse_cif
 
-from limpet.errors import LimpetError
+from limpet.errors import LimpetError, one_line
 from limpet.io.cif import _LIST, _MAGNETIC, _check_formula
 from limpet.io.compression import open_text, plain_name
 from limpet.io.labels import Floats
@@ -89,7 +89,7 @@ def _read(path: Path) -> tuple[Atoms, str]:
     except LimpetError:
         raise
     except Exception as error:  # ASE's parser fails with every kind of exception
-        detail = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        detail = one_line(error)
         raise LimpetError(f"it is not a valid magnetic CIF, or cut off ({detail})") from error
     if not atoms.info["disordered"]:
         _check_formula(atoms, str(blocks[0].get("_chemical_formula_sum", "")))

@@ -8,7 +8,7 @@ from ase import Atoms
 from ase.neighborlist import neighbor_list
 
 from limpet.errors import LimpetError
-from limpet.magnetism.crystal import MAGNETIC, Crystal, Floats, seed_sizes
+from limpet.magnetism.crystal import Crystal, Floats, seed_sizes
 from limpet.magnetism.heisenberg import Heisenberg
 from limpet.magnetism.mapping import fixed_couplings, map_energies
 from limpet.magnetism.mean_field import mean_field, temperatures
@@ -16,7 +16,8 @@ from limpet.magnetism.naming import name_ordering
 from limpet.magnetism.ranking import Ordering, Ranking
 from limpet.magnetism.supercells import EXHAUSTIVE_SITES, Signs, Supercell, supercells
 from limpet.magnetism.wavevectors import propagation_vectors
-from limpet.potential import ModelSource, Potential, load
+from limpet.network.spin import MAGNETIC
+from limpet.potential import ModelSource, Potential, as_potential
 from limpet.simulation import relaxation
 
 MAX_CELLS, MAX_SUPERCELL_SITES, MAX_TOP = 16, 512, 5_000
@@ -55,7 +56,7 @@ def find_orderings(
         raise LimpetError(
             f"top must be from 1 to {MAX_TOP:,}, fmax above 0, and relax and seed at least 0"
         )
-    potential = model if isinstance(model, Potential) else load(model)
+    potential = as_potential(model)
     sizes, warnings = seed_sizes(atoms, potential, magnetic)
     crystal = Crystal.of(atoms, sizes, symprec)
     max_cells = _max_cells(max_cells, len(crystal.sites))

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from ase import Atoms
 
-from limpet.evaluation.scores import write_text
-from limpet.evaluation.text import count
+from limpet.evaluation.text import Table, count
+from limpet.io.atomic import write_text
 from limpet.io.predictions import attach
 from limpet.io.xyz_output import write_structures
 from limpet.magnetism.crystal import Floats
 from limpet.magnetism.mcif import HEADER, format_mcif
 from limpet.magnetism.naming import Name
-from limpet.magnetism.results import Result, Table, fixed
+from limpet.magnetism.results import Result, fixed
 from limpet.prediction import Prediction
 
 if TYPE_CHECKING:
@@ -140,7 +140,7 @@ class Ranking(Result):
                 f"{'Relaxed' if relaxed else 'Not relaxed'}; {row['energy_eV']:.6f} eV",
                 f"Model: {self.model.replace('²', '2')}",
             ]
-            write_text(folder / row["file"], format_mcif(atoms, comments), ())
+            write_text(folder / row["file"], format_mcif(atoms, comments))
             left_over.discard(folder / row["file"])
             attach(atoms, ordering.prediction, self.tags)
             atoms.info |= {"rank": row["rank"], "ordering": str(ordering.name), "relaxed": relaxed}

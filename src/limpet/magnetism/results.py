@@ -10,16 +10,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from limpet import __version__
-from limpet.errors import LimpetError
 from limpet.evaluation import html
-from limpet.evaluation.scores import as_text, write_json, write_text
-from limpet.io.atomic import atomic_path, check_output
+from limpet.evaluation.text import Table, as_text
+from limpet.io.atomic import atomic_path, check_output_folder, write_json, write_text
 from limpet.magnetism.crystal import Crystal
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-Table = tuple[list[str], list[list[str]]]
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,7 @@ class Result(ABC):
     def to_dict(self) -> dict[str, Any]:
         atoms = self.crystal.atoms
         return {
-            "limpet": __version__,
+            "limpet_version": __version__,
             **self.tags,
             "crystal": {
                 "formula": self._formula,
@@ -75,7 +72,7 @@ class Result(ABC):
         return as_text(self.facts(), self.table(), self.remarks(), self.warnings)
 
     def write_json(self, path: str | Path) -> None:
-        write_json(path, self.to_dict(), ())
+        write_json(path, self.to_dict())
 
     def write_report(self, path: str | Path) -> None:
         """One HTML file, with its figure inside."""
@@ -86,7 +83,7 @@ class Result(ABC):
             *map(html.paragraph, self.remarks()),
             html.figure(self.figure(), f"Plots of the {self.topic}"),
         ]
-        write_text(path, html.page(f"Magnetic {self.topic} of {self._formula}", sections), ())
+        write_text(path, html.page(f"Magnetic {self.topic} of {self._formula}", sections))
 
     def write(self, folder: str | Path) -> None:
         """The table as CSV, everything as JSON, and the plots."""
@@ -99,20 +96,14 @@ class Result(ABC):
         writer = csv.DictWriter(text, columns, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-        write_text(folder / f"{self.topic}.csv", text.getvalue(), ())
+        write_text(folder / f"{self.topic}.csv", text.getvalue())
         with atomic_path(folder / f"{self.topic}.png") as temporary:
             self.figure().savefig(temporary, dpi=150, metadata={"Software": None})
 
     @classmethod
     def check_folder(cls, folder: Path, inputs: Sequence[Path] = ()) -> None:
         """Raise unless `write` can fill the folder, and would replace none of `inputs`."""
-        if folder.is_dir():
-            for path in cls._outputs(folder):
-                check_output(path, inputs)
-        elif folder.exists():
-            raise LimpetError(f"cannot write to {folder}: it is not a folder")
-        else:
-            check_output(folder)
+        check_output_folder(folder, cls._outputs(folder), inputs)
 
     @classmethod
     def _outputs(cls, folder: Path) -> Iterable[Path]:

@@ -10,11 +10,12 @@ from ase.data import chemical_symbols
 
 from limpet.errors import LimpetError
 from limpet.evaluation.metrics import MEV, Floats
-from limpet.evaluation.scoring import _allowed
+from limpet.evaluation.scoring import allowed_elements
 from limpet.evaluation.sources import Predicted, Source
 from limpet.evaluation.tally import Tally
 from limpet.evaluation.text import count
 from limpet.evaluation.theory import Theory, find_theory, same_functional
+from limpet.io.elements import list_elements
 from limpet.io.labels import ATOMIZATION, Labels
 from limpet.io.structures import frame_error
 from limpet.magnetism.collection_format import CHECKSUMS, PARTS, State, by_material
@@ -59,7 +60,7 @@ def benchmark(
     data = data if isinstance(data, Data) else load_data(data)
     predictor = Stored(predictions, files, spin) if model is None else Computed(model, spin)
     source = predictor.source
-    kept, skipped = _keep(data, source, _allowed(source, skip_unknown, elements))
+    kept, skipped = _keep(data, source, allowed_elements(source, skip_unknown, elements))
 
     done = 0
 
@@ -124,7 +125,7 @@ def _keep(
             if allowed is not None and present - allowed:
                 skipped[state.material] = None
             elif source.elements is not None and (others := present - source.elements):
-                names = ", ".join(chemical_symbols[z] for z in sorted(others))
+                names = list_elements(others)
                 cause = f"{source.name} was not trained on {names}; to skip such materials, give"
                 raise frame_error(data.path(part), state.frame, f"{cause} --skip-unknown")
             else:

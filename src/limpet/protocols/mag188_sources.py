@@ -48,11 +48,9 @@ class Computed(Predictor):
         if type(model).__module__ == "limpet.calculator":
             self._potential = model.potential
         elif not hasattr(model, "get_potential_energy"):
-            from limpet.potential import Potential, load
+            from limpet.potential import as_potential
 
-            model = self._potential = (
-                model if isinstance(model, Potential) else load(model, spin=spin)
-            )
+            model = self._potential = as_potential(model, spin)
         self.source, self.spin, self.provenance = make_source(model, None), spin or NO_SPINS, {}
         if self._potential is not None:
             self.spin = self._potential.spin or NO_SPINS

@@ -10,13 +10,13 @@ import torch
 from ase import Atoms
 from scipy.special import ndtr, stdtrit
 
-from limpet.checkpoints import hub, load_model, save_model
+from limpet.checkpoints import hub, save_model
 from limpet.errors import LimpetError, StructureError
 from limpet.graph.geometry import Floats
 from limpet.io.atomic import check_output
 from limpet.io.dataset import open_dataset
 from limpet.io.labels import LabelKeys
-from limpet.io.moments import for_spin
+from limpet.io.moments import each_for_spin
 from limpet.io.structures import frame_error, read_structures
 from limpet.network.model import Model, Uncertainty
 from limpet.potential import Potential, load
@@ -56,6 +56,7 @@ def calibrate(
     head: str | None = None,
     members: int = MEMBERS,
     seed: int = 0,
+    spin: str | None = None,
     device: str | None = None,
     energy_key: str | None = None,
     report: Callable[[str], None] = print,
@@ -67,7 +68,7 @@ def calibrate(
     if not 0 <= members <= MAX_MEMBERS or members == 1 or seed < 0:
         raise LimpetError(f"members must be 0, or 2 to {MAX_MEMBERS}, and the seed not negative")
     check_output(Path(output), [Path(train), Path(validation), hub.locate(model)[0]])
-    potential = load(load_model(model), device=device, head=head)
+    potential = load(model, device=device, head=head, spin=spin)
     kind = potential.head.energy_kind
     keys = LabelKeys(energy_key, "none", "none")
     dataset = open_dataset(validation, keys, None if kind is None else kind != "energy")
@@ -78,7 +79,7 @@ def calibrate(
     def counted() -> Iterator[Atoms]:
         for done, atoms in enumerate(read_structures(Path(train))):
             progress(done)
-            yield for_spin(atoms, potential.spin)
+            yield atoms
 
     try:
         pairs = ((dataset.structures([n])[0], float(dataset.energies[n])) for n in labelled)
@@ -92,7 +93,7 @@ def calibrate(
             "have another zero or unit. Name the right label, or fine-tune first"
         )
     try:
-        covariance = _covariance(potential, counted())
+        covariance = _covariance(potential, each_for_spin(counted(), potential.spin))
     except StructureError as error:
         raise frame_error(str(train), error.index or 0, error.cause) from None
     potential.head.uncertainty = _fit(covariance, features, residuals, members, seed)

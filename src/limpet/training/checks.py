@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from ase.stress import voigt_6_to_full_3x3_stress
 
 from limpet.errors import LimpetError, StructureError
 from limpet.graph.geometry import Floats, Geometry
@@ -66,7 +67,7 @@ def compare_with_model(
     """Refuse forces whose sign or unit contradicts a model's. True if they plainly agree."""
     dataset = frames.dataset
     voigt = np.array([np.full(6, np.nan) if p.stress is None else p.stress for p in predictions])
-    stresses = voigt[:, [[0, 5, 4], [5, 1, 3], [4, 3, 2]]]
+    stresses = voigt_6_to_full_3x3_stress(voigt)
     if doubt := stress_disagreement(dataset.stresses[frames.indices], stresses):
         report(f"Warning: {dataset.name}: {doubt}")
 

@@ -1,7 +1,6 @@
 """A whole training run, from data files to a calibrated model, its curve and its summary."""
 
 import hashlib
-import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ import torch
 
 from limpet.checkpoints import hub, load_model, save_model
 from limpet.errors import LimpetError
-from limpet.io.atomic import atomic_path, check_output
+from limpet.io.atomic import check_output, write_json
 from limpet.network.model import Model
 from limpet.potential import choose_device
 from limpet.training.baseline import fit_baseline
@@ -158,8 +157,7 @@ def _run(config: Config, team: Team, report: Report, progress: Callable[[float],
             errors = old_domain_errors(model, base, config, sources[-1], team.device, report)
             summary["old_domain"] = errors
         draw_curve(at.history, at.best, curve)
-        with atomic_path(summary_file) as temporary:
-            temporary.write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
+        write_json(summary_file, summary)
         state.unlink(missing_ok=True)
         report(f"Wrote {output}, {curve.name} and {summary_file.name}")
     return Training(output, curve, summary_file, summary)

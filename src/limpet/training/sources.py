@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from limpet.errors import LimpetError
 from limpet.io.dataset import Dataset, open_dataset
+from limpet.io.elements import list_elements
 from limpet.io.labels import LabelKeys
 from limpet.training.config import Config, DataOptions
 from limpet.training.formulas import formulas_in, reduced_formulas
@@ -98,7 +99,7 @@ def open_sources(
         same_head = (s.elements for s in sources if s.options.head == source.options.head)
         known = frozenset[int]().union(*same_head)
         if config.start is None and (unseen := _elements(source.validation) - known):
-            names = ", ".join(chemical_symbols[number] for number in sorted(unseen))
+            names = list_elements(unseen)
             raise LimpetError(f"{source.validation.dataset.name}: no training frame has {names}")
     return sources
 
