@@ -62,7 +62,7 @@ def _dataset(head: Head, elements: list[int]) -> Any:
     layouts = {"energy": targets.get_energy_target_info("energy", {"unit": "eV"})}
     for key, (quantity, unit, sample, rank) in _CARTESIAN.items():
         if key in head.targets:
-            options = {"quantity": quantity, "unit": unit, "sample_kind": sample}
+            options: dict[str, Any] = {"quantity": quantity, "unit": unit, "sample_kind": sample}
             options |= {"type": {"cartesian": {"rank": rank}}, "num_subtargets": 1}
             layouts[OUTPUTS[key]] = targets.get_generic_target_info(OUTPUTS[key], options)
     return _import("metatrain.utils.data").DatasetInfo("angstrom", elements, layouts)

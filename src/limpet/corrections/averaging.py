@@ -149,4 +149,5 @@ def _average(prediction: Prediction, images: dict[str, Floats], rows: Any) -> Av
     for name in ("forces", "stress"):
         if (members := fields[f"{name}_ensemble"]) is not None:
             fields[f"{name}_uncertainty"] = members.std(axis=-1)
-    return Average(**{k: float(v) if isinstance(v, np.floating) else v for k, v in fields.items()})
+    fields |= {name: float(x) for name, x in fields.items() if isinstance(x, np.floating)}
+    return Average(**fields)

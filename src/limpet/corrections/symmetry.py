@@ -82,12 +82,12 @@ def find_symmetry(
         collinear, plain_types = _collinear(moments, tolerance), types
         types = _numbered(types, _alike(moments, tolerance))
 
-    cell = (box, atoms.positions @ np.linalg.inv(box), types)
+    cell: tuple[Any, ...] = (box, atoms.positions @ np.linalg.inv(box), types)
     found = _spglib(spglib.get_symmetry_dataset, cell, symprec=tolerance)
     _, first, site_of_atom = np.unique(
         found.mapping_to_primitive, return_index=True, return_inverse=True
     )
-    lattice, sites = box, cell[1]
+    lattice, sites = cell[:2]
     if len(first) < len(atoms):
         lattice = np.linalg.solve((box @ np.linalg.inv(found.primitive_lattice)).round(), box)
         points = atoms.positions @ np.linalg.inv(lattice)

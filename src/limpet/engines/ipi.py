@@ -97,8 +97,8 @@ class _Job:
             return
         if potential is None or potential.direct:
             raise LimpetError("multiple time steps need a limpet model, without --direct")
-        choices = {"device": potential.device, "dtype": potential.dtype, "spin": potential.spin}
-        direct = load(potential.model, head=potential.head_name, direct=True, **choices)
+        place, precision, head = potential.device, potential.dtype, potential.head_name
+        direct = load(potential.model, device=place, dtype=precision, head=head, direct=True)
         inner = Driver(direct, driver.template, extras=False)
         inner.unknown_virial = 0.0  # the outer step then supplies all of it
         self.batcher.attach(simulation, self.input.inner, inner, **recorded | {"direct": "true"})

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from ase import Atoms
@@ -74,7 +75,7 @@ def _check(path: Path, potential: Potential) -> dict[str, float]:
     options = {"device": "cpu", "check_consistency": True, "uncertainty_threshold": None}
     atoms.calc = calculator(str(path), **options)
     (own,) = potential.predict(atoms)
-    pairs = {
+    pairs: dict[str, tuple[Any, Any]] = {
         "energy per atom": (atoms.get_potential_energy() / len(atoms), own.energy / len(atoms)),
         "forces": (atoms.get_forces(), own.forces),
         "stress": (atoms.get_stress(), own.stress),

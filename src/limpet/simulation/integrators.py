@@ -128,7 +128,11 @@ class Motion:
         if given.ensemble == "nvt":
             # Rescaling alone does not share the energy out among a molecule's few modes.
             if given.thermostat == "langevin" or not (given.thermostat or atoms.pbc.any()):
-                options = {"friction": 1 / tau, "fixcm": False, "rng": self._generator}
+                options: dict[str, Any] = {
+                    "friction": 1 / tau,
+                    "fixcm": False,
+                    "rng": self._generator,
+                }
                 return Langevin(atoms, step, temperature_K=given.temperature, **options), "Langevin"
             return Bussi(atoms, step, given.temperature, tau, rng=self._generator), "Bussi"
         if not atoms.pbc.all() or atoms.constraints:
