@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
+from ase.constraints import FixAtoms
 from ase.db import connect
 
 from limpet import LimpetError
-from limpet.io.structures import count_structures, read_structures
+from limpet.io.structures import count_structures, read_structures, structure_format
 
 WATER = (
     "3\n{}\nO 0.000000 0.000000 0.119262\nH 0.000000 0.763239 -0.477047\nH 0 -0.763239 -0.477047\n"
@@ -80,8 +81,9 @@ def read(tmp_path):
         lambda data: b"\xef\xbb\xbf" + data,
         lambda data: data + b"\n \n\n",
         lambda data: data.rstrip(),
+        lambda data: data.replace(b"\n", b"\r"),
     ],
-    ids=["crlf", "bom", "blank-lines", "no-last-newline"],
+    ids=["crlf", "bom", "blank-lines", "no-last-newline", "cr"],
 )
 def test_text_as_editors_save_it(tmp_path, name, change):
     path = saved(tmp_path, name)
@@ -210,6 +212,65 @@ def test_partial_occupancy_is_refused(tmp_path, read):
     with pytest.raises(LimpetError, match="atom 0 has partial occupancy"):
         read(saved(tmp_path, "a.pdb").read_text().replace("  1.00 ", "  0.50 ", 1), "a.pdb")
     assert read(saved(tmp_path, "a.cif").read_text().replace("1.0000\n", "?\n"), "a.cif")
+
+
+def test_elements_in_capitals(tmp_path, read):
+    for name in ("POSCAR", "XDATCAR", "a.cif", "a.xyz"):
+        path = saved(tmp_path, name)
+        path.write_text(path.read_text().replace("Na", "NA").replace("Cl", "CL"))
+        assert_salt(path)
+    tags = "".join(f"_atom_site_{tag}\n" for tag in ("label", "Cartn_x", "Cartn_y", "Cartn_z"))
+    cif = f"data_a\nloop_\n{tags}CA1 0 0 0\nOW 2 0 0\n"
+    with pytest.raises(LimpetError, match="element of site CA1 is unclear"):
+        read(cif, "a.cif")
+    assert str(read(cif + "_chemical_formula_sum 'C O'\n", "a.cif")[0].symbols) == "CO"
+    with pytest.raises(LimpetError, match="'NI' is not the symbol of an element"):
+        read("atom 0 0 0 NI\n", "geometry.in")
+
+
+@pytest.mark.parametrize("flags", ["F T", "f t", ".FALSE. .true.", "False True"])
+def test_fixed_atoms_in_any_spelling(read, flags):
+    fixed, free = flags.split()
+    poscar = "t\n1\n4 0 0\n0 4 0\n0 0 4\nF H\n1 1\nSelective\nDirect\n"
+    poscar += f"0 0 0 {f'{free} ' * 3}\n.5 .5 .5 {f'{fixed} ' * 3}\n"
+    xyz = f"2\nProperties=species:S:1:pos:R:3:move_mask:L:1\nF 0 0 0 {free}\nH 2 2 2 {fixed}\n"
+    for (atoms,) in (read(poscar, "POSCAR"), read(xyz)):
+        assert str(atoms.symbols) == "FH"
+        assert [list(constraint.index) for constraint in atoms.constraints] == [[1]]
+
+
+def test_columns_in_another_letter_case(read):
+    text = "1\nProperties=Species:s:1:Pos:r:3:Initial_Magmoms:R:1:MOVE_MASK:L:1\nNi 1 2 3 2.5 F\n"
+    (atoms,) = read(text)
+    assert atoms.positions.tolist() == [[1, 2, 3]] and atoms.constraints
+    assert atoms.get_initial_magnetic_moments().tolist() == [2.5]
+    with pytest.raises(LimpetError, match="line 2: Properties has no column of positions"):
+        read(text.replace("Pos", "coords"))
+    with pytest.raises(LimpetError, match="line 3: 'x' is neither T nor F"):
+        read(text.replace(" F", " x"))
+
+
+@pytest.mark.parametrize("gap", ["\t", "  "])
+def test_lammps_data_with_other_spacing(tmp_path, gap):
+    path = saved(tmp_path, "a.data")
+    path.write_text(path.read_text().replace(" ", gap))
+    assert_salt(path)
+
+
+def test_names_that_dft_runs_leave(tmp_path):
+    ase.io.write(tmp_path / "geometry.in.next_step", salt(), format="aims")
+    assert_salt(tmp_path / "geometry.in.next_step")
+    (tmp_path / "vasprun.xml.relax1").write_text('<?xml version="1.0"?>\n<modeling>\n')
+    assert structure_format(tmp_path / "vasprun.xml.relax1") == "vasp-xml"
+
+
+def test_an_outcar_owes_nothing_to_its_folder(shared_data, read, tmp_path):
+    source = shared_data / "formats/vasp/FeO-relax/OUTCAR.gz"
+    other = salt()
+    other.constraints = [FixAtoms([0])]
+    ase.io.write(tmp_path / "CONTCAR", other)
+    frames = read(gzip.decompress(source.read_bytes()), "OUTCAR")
+    assert frames == ase.io.read(source, ":") and not frames[-1].constraints
 
 
 def test_poscar_without_names_is_refused(tmp_path, read):

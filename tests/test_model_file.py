@@ -1,13 +1,20 @@
 import json
+import os
 import random
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from ase import Atoms
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from spinning import with_spins
 
+import limpet
 from limpet import LimpetError, ModelError
 from limpet.checkpoints import load_model, model_file, save_model
 from limpet.checkpoints.reader import read_model
@@ -189,19 +196,60 @@ def test_what_could_not_be_read_back_is_not_written(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_fuzzed_files_load_or_are_refused(saved):
-    data = saved.read_bytes()
+FUZZ_ROUNDS = int(os.environ.get("LIMPET_FUZZ_ROUNDS", 300))
+
+
+@pytest.fixture(params=["plain", "spin"])
+def victim(request, tmp_path):
+    model = with_spins(tiny_model()) if request.param == "spin" else tiny_model()
+    save_model(model, tmp_path / "m.safetensors")
+    return tmp_path / "m.safetensors"
+
+
+def test_fuzzed_bytes_load_or_are_refused(victim):
+    data = victim.read_bytes()
     header = 8 + int.from_bytes(data[:8], "little")
     generator = random.Random(0)
     refused = 0
-    for _ in range(300):
+    for _ in range(FUZZ_ROUNDS):
         mutant = bytearray(data)
         for _ in range(generator.randint(1, 2)):
             place = generator.randrange(generator.choice([1500, header, len(data)]))
             mutant[place] = generator.choice([*b'0129-.e"[{', generator.randrange(256)])
-        saved.write_bytes(mutant)
+        victim.write_bytes(mutant)
         try:
-            load_model(saved)
+            load_model(victim)
         except ModelError:
             refused += 1
-    assert 100 < refused < 300
+    assert FUZZ_ROUNDS / 3 < refused < FUZZ_ROUNDS
+
+
+def test_fuzzed_values_are_refused_or_predict(victim):
+    """These files are well formed, so only limpet's own checks stand before the network."""
+    data, generator = victim.read_bytes(), random.Random(0)
+    strange = [None, True, -1, 0, 1, 7, 10**30, 1e-300, 1e300, "", "x", [], [[1]], [8], {}]
+    faults = [torch.neg, torch.zeros_like, torch.flatten, torch.sum, torch.Tensor.long]
+    faults += [torch.Tensor.half, lambda x: x[:0], lambda x: x * 1e300, lambda x: x * torch.nan]
+
+    def mutate(record, tensors):
+        if generator.random() < 0.3:
+            key = generator.choice(sorted(key for key in tensors if not key.startswith("weights")))
+            tensors[key] = generator.choice(faults)(tensors[key])
+            return
+        heads = record["heads"].values()
+        parents = [record, record["hypers"], record["provenance"], *heads]
+        parents += [head["targets"] for head in heads]
+        places = [(parent, key) for parent in parents for key in parent]
+        (parent, key), (other, other_key) = generator.sample(places, 2)
+        parent[key] = deepcopy(generator.choice([*strange, other[other_key]]))
+
+    water = Atoms("OH2", [[0, 0, 0], [0, 0.8, 0.6], [0, -0.8, 0.6]], magmoms=[1, 0, 0])
+    predicted = 0
+    for _ in range(FUZZ_ROUNDS):
+        victim.write_bytes(data)
+        rewrite(victim, mutate)
+        with suppress(LimpetError):
+            [result] = limpet.load(victim, device="cpu", dtype="float64").predict([water])
+            assert np.isfinite(result.energy) and np.isfinite(result.forces).all()
+            predicted += 1
+    assert 0 < predicted < FUZZ_ROUNDS / 2

@@ -10,11 +10,11 @@ from ase import Atoms
 from numpy.typing import NDArray
 
 from limpet.errors import StructureError
+from limpet.io.frame import MAX_ATOMS
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int32]
 
-MAX_ATOMS = 5_000_000
 MAX_COORDINATE = 1e8  # Å; float64 resolves 1e-8 Å out there
 _VOIGT = ([0, 1, 2, 1, 0, 0], [0, 1, 2, 2, 2, 1])
 

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from typing import IO
 
 from ase import Atoms
-from ase.io.cif import parse_cif
+from ase.data import atomic_numbers
+from ase.io.cif import CIFBlock, parse_cif
 
 from limpet.errors import LimpetError
-from limpet.io.magnetic_cif import build_magnetic_cell
+from limpet.io.magnetic_cif import as_list, build_magnetic_cell
 
 _MAGNETIC = re.compile(
     r"^\s*_(space_group_symop[._]magn|space_group[._]magn|magnetic_space_group|atom_site_moment)",
@@ -21,15 +22,46 @@ _LIST = re.compile(r"(?<=\s)\[[-+\d\s./,]*\](?=\s)")
 
 def read_cif(file: IO[str]) -> Iterator[Atoms]:
     text = file.read()
-    if magnetic := _MAGNETIC.search(text):
+    magnetic = is_magnetic(text)
+    for block in structure_blocks(text):
+        atoms = build_magnetic_cell(block) if magnetic else block.get_atoms()
+        check_occupancy(atoms)  # first, as it is the better explanation of a wrong formula
+        check_formula(atoms, block)
+        yield atoms
+
+
+def is_magnetic(text: str) -> bool:
+    return bool(_MAGNETIC.search(text))
+
+
+def structure_blocks(text: str) -> Iterator[CIFBlock]:
+    if is_magnetic(text):
         # These are CIF 2.0, whose header and lists, such as [0 0 1/2], only make ASE warn.
         text = _LIST.sub("?", text.replace("#\\#CIF_2.0", "#"))
-    for block in parse_cif(io.StringIO(text)):
-        if block.has_structure():
-            atoms = build_magnetic_cell(block) if magnetic else block.get_atoms()
-            check_occupancy(atoms)  # first, as it is the better explanation of a wrong formula
-            _check_formula(atoms, str(block.get("_chemical_formula_sum", "")))
-            yield atoms
+    return filter(CIFBlock.has_structure, map(_spell_elements, parse_cif(io.StringIO(text))))
+
+
+def _spell_elements(block: CIFBlock) -> CIFBlock:
+    """ASE takes a capital and any small letter after it, and so reads NI as nitrogen."""
+    tags = dict(block)
+    if (kinds := tags.get("_atom_site_type_symbol")) is not None:
+        tags["_atom_site_type_symbol"] = [_spelt(str(kind)) for kind in as_list(kinds)]
+    else:
+        for label in map(str, as_list(tags.get("_atom_site_label", []))):
+            # CA1 may be calcium or a carbon. A formula would show up the wrong choice.
+            if _spelt(label) != label and not _formula(block):
+                raise LimpetError(
+                    f"the element of site {label} is unclear; add an _atom_site_type_symbol "
+                    f"column, or write {_spelt(label)} if that is meant"
+                )
+    return CIFBlock(block.name, tags)
+
+
+def _spelt(word: str) -> str:
+    """With the element that it starts with in its usual letter case."""
+    if word[:2].capitalize() in atomic_numbers:
+        return word[:2].capitalize() + word[2:]
+    return word[:1].upper() + word[1:]
 
 
 def check_occupancy(atoms: Atoms) -> None:
@@ -49,19 +81,31 @@ def check_occupancy(atoms: Atoms) -> None:
             )
 
 
-def _check_formula(atoms: Atoms, formula: str) -> None:
+def check_formula(atoms: Atoms, block: CIFBlock) -> None:
     """The formula shows up rows that are cut off, symmetry that is lost, and unlocated hydrogen."""
-    if not re.fullmatch(r"(\s*[A-Z][a-z]?(\d+\.?\d*)?)+\s*", formula):
-        return
+    formula = _formula(block)
+    spellings = formula, " ".join(map(_spelt, formula.split()))
+    if formula and not any(_agrees(atoms, spelling) for spelling in spellings):
+        raise LimpetError(
+            f"the sites give {atoms.get_chemical_formula()}, but _chemical_formula_sum is "
+            f"{formula!r}; add the missing atoms, or remove that line if the sites are right"
+        )
+
+
+def _formula(block: CIFBlock) -> str:
+    """Empty unless it is plain elements and counts."""
+    formula = str(block.get("_chemical_formula_sum", ""))
+    return formula if re.fullmatch(r"(\s*[A-Z][a-z]?(\d+\.?\d*)?)+\s*", formula) else ""
+
+
+def _agrees(atoms: Atoms, formula: str) -> bool:
     stated: dict[str, float] = {}
     for element, count in re.findall(r"([A-Z][a-z]?)([\d.]*)", formula):
         element = "H" if element == "D" else element
         stated[element] = stated.get(element, 0) + float(count or 1)
     found = Counter(atoms.get_chemical_symbols())
     scale = len(atoms) / (sum(stated.values()) or 1)
-    for element in {*stated, *found}:
-        if abs(stated.get(element, 0) * scale - found[element]) > 0.02 * found[element]:
-            raise LimpetError(
-                f"the sites give {atoms.get_chemical_formula()}, but _chemical_formula_sum is "
-                f"{formula!r}; add the missing atoms, or remove that line if the sites are right"
-            )
+    return all(
+        abs(stated.get(element, 0) * scale - found[element]) <= 0.02 * found[element]
+        for element in {*stated, *found}
+    )

@@ -35,7 +35,7 @@ def detect_format(path: Path) -> str:
         raise LimpetError("the file is compressed with Zstandard; add .zst to its name")
     if head[257:262] == b"ustar":
         raise LimpetError("a tar archive is read only if compressed, and named as in *.tar.zst")
-    head = head.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    head = head.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not head.strip():
         raise LimpetError("the file is empty")
 
@@ -46,6 +46,10 @@ def detect_format(path: Path) -> str:
         return known
     if _LAMMPS_DATA.search(head):  # ASE has no test for it, and takes *.data for RuNNer's
         return "lammps-data"
+    if b"<modeling>" in head[:200]:  # as in vasprun.xml.relax1
+        return "vasp-xml"
+    if name.lower().startswith("geometry.in"):  # as in FHI-aims's own geometry.in.next_step
+        return "aims"
     for spelling in (name, name.upper(), name.lower()):
         if found := _ask_ase(spelling, head):
             return found

@@ -7,6 +7,16 @@ from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
 from numpy.typing import NDArray
 
+from limpet.errors import LimpetError
+
+MAX_ATOMS = 5_000_000  # in one structure
+
+
+def check_atom_count(count: int) -> None:
+    """For the number that a file announces, before any memory is spent on it."""
+    if count > MAX_ATOMS:
+        raise LimpetError(f"it has {count:,} atoms; the limit is {MAX_ATOMS:,}")
+
 
 class Frame(NamedTuple):
     numbers: NDArray[np.int64]  # (atoms,)

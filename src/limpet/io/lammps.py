@@ -12,15 +12,20 @@ from ase.io.lammpsdata import read_lammps_data
 from ase.io.lammpsrun import read_lammps_dump_text
 
 from limpet.errors import LimpetError
+from limpet.io.frame import check_atom_count
 from limpet.io.xyz import check_last_number
 
 _TYPE_LABELS = re.compile(
     r"^\s*Atom Type Labels.*\n\s*\n((?:[ \t]*\d+[ \t]+\S+.*\n)+)", re.MULTILINE
 )
+_ATOMS = re.compile(r"\n(\d+) atoms\b")
 
 
 def read_data(file: IO[str]) -> Iterator[Atoms]:
-    text = file.read()
+    # With a tab or two spaces in "xlo xhi", ASE would make the box 1 Å long.
+    text = "".join(" ".join(line.split()) + "\n" for line in file)
+    if count := _ATOMS.search(text):
+        check_atom_count(int(count[1]))
     section = _TYPE_LABELS.search(text)
     labels = dict(line.split()[:2] for line in section[1].splitlines()) if section else {}
     if labels and all(label in atomic_numbers for label in labels.values()):
@@ -44,6 +49,8 @@ def read_dump(file: IO[str]) -> Iterator[Atoms]:
                 yield _parse_dump_frame(frame)
             frame = [line]
         elif frame and line.strip():
+            if frame[-1].startswith("ITEM: NUMBER OF ATOMS"):
+                check_atom_count(int(line))
             frame.append(line)
     if frame:
         yield _parse_dump_frame(frame)

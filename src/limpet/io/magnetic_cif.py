@@ -23,7 +23,7 @@ def build_magnetic_cell(block: CIFBlock, majority: bool = False) -> Atoms:
     moment, and `info["disordered"]` says whether there was such a site.
     """
     # The dictionary has been through several spellings, which differ in their dots.
-    tags = {tag.replace(".", "_"): _as_list(value) for tag, value in block.items()}
+    tags = {tag.replace(".", "_"): as_list(value) for tag, value in block.items()}
     if any("magn_ssg" in tag or "_fourier" in tag for tag in tags):
         raise LimpetError(
             "this magnetic CIF is modulated (incommensurate), so it has no finite cell; "
@@ -79,7 +79,7 @@ def build_magnetic_cell(block: CIFBlock, majority: bool = False) -> Atoms:
     return atoms
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

@@ -1,11 +1,11 @@
 """The one reader of structure files."""
 
+import re
 import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import IO
 
@@ -14,7 +14,7 @@ from ase import Atoms
 from ase.io.formats import ioformats
 
 from limpet.errors import LimpetError, StructureError
-from limpet.io import cif, dft, lammps, xyz
+from limpet.io import cif, dft, lammps, vasp, xyz
 from limpet.io.compression import is_archive, open_bytes, open_text, plain_name
 from limpet.io.formats import detect_format
 from limpet.io.frame import Frame
@@ -24,6 +24,8 @@ _READERS = {
     "cif": cif.read_cif,
     "lammps-data": lammps.read_data,
     "lammps-dump-text": lammps.read_dump,
+    "vasp": vasp.read_poscar,
+    "vasp-xdatcar": vasp.read_xdatcar,
 }
 
 
@@ -117,41 +119,20 @@ def _read(path: Path, format: str, start: int) -> Iterator[Atoms | Frame | None]
 
 
 def _read_text(file: IO[str], format: str) -> Iterator[Atoms]:
-    if check := _TEXT_CHECKS.get(format):
-        check(file)
+    if format == "proteindatabank":
+        _check_pdb(file)
         file.seek(0)
+    if format == "vasp-out":
+        yield from vasp.read_outcar(file)
+        return
     reader = ioformats[format]
     yield from reader.read(file) if reader.single else reader.read(file, slice(None))
-
-
-def _check_poscar(file: IO[str]) -> None:
-    names = "".join(islice(file, 5, 6)).split()
-    if names and names[0].isdigit():  # ASE would guess them from the title, or from other files
-        raise LimpetError("the POSCAR has no element names; add them above the counts on line 6")
-
-
-def _check_xdatcar(file: IO[str]) -> None:
-    frames, previous = 0, ""
-    for line in file:
-        if "configuration=" in line.lower():
-            if frames and not previous.strip():  # ASE would take it for the end of the file
-                raise StructureError("there is a blank line before this frame; remove it", frames)
-            frames += 1
-        previous = line
 
 
 def _check_pdb(file: IO[str]) -> None:
     records = Counter(line[:6].strip() for line in file)
     if records["MODEL"] > records["ENDMDL"] + records["END"]:
         raise StructureError("the file is cut off before ENDMDL", records["MODEL"] - 1)
-
-
-# What ASE's readers let through.
-_TEXT_CHECKS = {
-    "vasp": _check_poscar,
-    "vasp-xdatcar": _check_xdatcar,
-    "proteindatabank": _check_pdb,
-}
 
 
 def _read_database(name: str) -> Iterator[Atoms]:
@@ -191,6 +172,10 @@ def _cause(error: Exception, format: str) -> str:
         return str(error)
     if isinstance(error, EOFError):
         return "the file is cut off"
+    if isinstance(error, MemoryError):
+        return "there is not enough memory to read it"
+    if isinstance(error, KeyError) and re.fullmatch(r"'[A-Za-z]{1,2}'", str(error)):
+        return f"{error} is not the symbol of an element, such as Ni or O"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     detail = " ".join(f"{type(error).__name__}: {error}".split()).rstrip(":")

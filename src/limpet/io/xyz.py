@@ -16,12 +16,17 @@ from ase.io.extxyz import key_val_str_to_dict, read_extxyz
 from ase.stress import voigt_6_to_full_3x3_stress
 
 from limpet.errors import LimpetError
+from limpet.io.frame import check_atom_count
 
 # Holds the constraints that the move_mask column cannot express.
 CONSTRAINTS_KEY = "ase_constraints"
 
 _RESERVED_KEYS = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
 _RESERVED = re.compile(r"(?<!\S)(lattice|properties|pbc)(?=\s*=)", re.IGNORECASE)
+_PROPERTIES = re.compile(r'(?<!\S)properties\s*=\s*"?([^\s"]+)', re.IGNORECASE)
+# ASE knows these columns in one spelling. With `Pos`, it would put every atom at the origin.
+_KNOWN_COLUMNS = ("species", "pos", "positions", "move_mask", "initial_magmoms")
+_LOGICALS = {"t": "T", "true": "T", "1": "T", "f": "F", "false": "F", "0": "F"}
 _EMPTY_VALUE = re.compile(r'=""(?!\S)')
 _SIX_NUMBERS = re.compile(r'(?<!\S)(stress|virial)="\s*((?:[^\s"]+\s+){5}[^\s"]+)\s*"')
 
@@ -40,7 +45,7 @@ def split_frames(file: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
             raise LimpetError(
                 f"line {number} should give the number of atoms, but is {line.strip()[:60]!r}"
             )
-        count = int(line)
+        check_atom_count(count := int(line))
         frame = [line, *islice(lines, count + 1)]
         if len(frame) < count + 2:
             raise LimpetError(f"the file is cut off after {len(frame[2:])} of {count} atoms")
@@ -63,14 +68,42 @@ def check_last_number(rows: list[str]) -> None:
 
 def parse_frame(number: int, lines: list[str]) -> Atoms:
     """The structure in `lines`, which begin at line `number` of their file."""
-    text = io.StringIO("".join(lines))
     try:
+        text = io.StringIO("".join(_spell_columns(number, lines)))
         atoms = next(read_extxyz(text, index=0, properties_parser=_parse_comment))
     except (ValueError, KeyError, IndexError, OSError) as error:
         raise LimpetError(_explain(error, number, lines)) from error
     if CONSTRAINTS_KEY in atoms.info:
         atoms.constraints += [dict2constraint(item) for item in atoms.info.pop(CONSTRAINTS_KEY)]
     return atoms
+
+
+def _spell_columns(number: int, lines: list[str]) -> list[str]:
+    """With the columns' names and types, and the logical values, as ASE needs them."""
+    if not (match := _PROPERTIES.search(lines[1])):
+        return lines
+    fields = match[1].split(":")
+    fields[::3] = [x.lower() if x.lower() in _KNOWN_COLUMNS else x for x in fields[::3]]
+    fields[1::3] = [kind.upper() for kind in fields[1::3]]
+    if not {"pos", "positions"} & set(fields[::3]):
+        raise LimpetError(f"line {number + 1}: Properties has no column of positions (pos:R:3)")
+    comment = lines[1][: match.start(1)] + ":".join(fields) + lines[1][match.end(1) :]
+    rows, column = lines[2:], 0
+    for kind, width in zip(fields[1::3], map(int, fields[2::3]), strict=False):
+        if kind == "L":  # ASE takes any other word than T or True for false
+            span = slice(column, column + width)
+            rows = [_spell_logicals(row, span, at) for at, row in enumerate(rows, number + 2)]
+        column += width
+    return [lines[0], comment, *rows]
+
+
+def _spell_logicals(row: str, span: slice, number: int) -> str:
+    words = row.split()
+    try:
+        words[span] = [_LOGICALS[word.lower().strip(".")] for word in words[span]]
+    except KeyError as error:
+        raise LimpetError(f"line {number}: {error} is neither T nor F") from None
+    return " ".join(words) + "\n"
 
 
 def _parse_comment(line: str) -> dict[str, Any]:
@@ -95,7 +128,7 @@ def _expand_voigt(match: re.Match[str]) -> str:
 
 def _explain(error: Exception, number: int, lines: list[str]) -> str:
     """Find the line at fault, which ASE's errors leave out."""
-    properties = re.search(r"properties\s*=\s*\"?([^\s\"]+)", lines[1], re.IGNORECASE)
+    properties = _PROPERTIES.search(lines[1])
     width = sum(map(int, re.findall(r":[SRIL]:(\d+)", properties[1]))) if properties else 4
     quoted = re.search(r"'(.+)'$", str(error))
     for offset, line in enumerate(lines[2:], number + 2):

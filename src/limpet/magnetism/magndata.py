@@ -1,6 +1,5 @@
 """MAGNDATA's magnetic CIFs, and the rules by which MAG188 chose among them."""
 
-import io
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -11,10 +10,9 @@ import numpy as np
 import spglib
 from ase import Atoms
 from ase.data import chemical_symbols
-from ase.io.cif import CIFBlock, parse_cif
 
 from limpet.errors import LimpetError, one_line
-from limpet.io.cif import _LIST, _MAGNETIC, _check_formula
+from limpet.io.cif import check_formula, is_magnetic, structure_blocks
 from limpet.io.compression import open_text, plain_name
 from limpet.io.labels import Floats
 from limpet.io.magnetic_cif import build_magnetic_cell
@@ -79,10 +77,9 @@ def _read(path: Path) -> tuple[Atoms, str]:
     try:
         with open_text(path) as file:
             text = file.read()
-        if not _MAGNETIC.search(text):
+        if not is_magnetic(text):
             raise LimpetError("it is not a magnetic CIF")
-        text = _LIST.sub("?", text.replace("#\\#CIF_2.0", "#"))
-        blocks = list(filter(CIFBlock.has_structure, parse_cif(io.StringIO(text))))
+        blocks = list(structure_blocks(text))
         if len(blocks) != 1:
             raise LimpetError(f"it has {len(blocks)} structures, not one")
         atoms = build_magnetic_cell(blocks[0], majority=True)
@@ -92,7 +89,7 @@ def _read(path: Path) -> tuple[Atoms, str]:
         detail = one_line(error)
         raise LimpetError(f"it is not a valid magnetic CIF, or cut off ({detail})") from error
     if not atoms.info["disordered"]:
-        _check_formula(atoms, str(blocks[0].get("_chemical_formula_sum", "")))
+        check_formula(atoms, blocks[0])
     doi = blocks[0].get("_citation_doi", "")
     return atoms, str(doi[0] if isinstance(doi, list) and doi else doi or "").strip()
 
