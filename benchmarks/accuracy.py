@@ -1,4 +1,4 @@
-"""What default training reaches: on silicon in five minutes, and by fine-tuning on Li3PS4."""
+"""What default training reaches: on silicon, by fine-tuning on Li3PS4, and with spins on iron."""
 
 import argparse
 import tempfile
@@ -9,17 +9,22 @@ from ase import Atoms
 
 import limpet
 from common import add_choice, add_data, data_file, table
+from limpet.io.moments import for_spin
 from limpet.io.structures import read_structures
 from limpet.io.xyz_writer import format_frame
 
 Row = list[object]
+HELD_OUT_IRON = ("BCC-HCP-transition", "EOS_100", "liquid_mag_old", "point_def")
 
 
-def score(name: str, test: Any, data: Any, folder: Path, **options: Any) -> Row:
-    run = limpet.train(data, folder / "model.safetensors", report=lambda line: None, **options)
-    frames = list(read_structures(test)) if isinstance(test, Path) else test
-    scores = limpet.evaluate(frames, run.model).to_dict()
-    predictions = limpet.load(run.model).predict(frames)
+def train(data: Path, folder: Path, **options: Any) -> Any:
+    return limpet.train(data, folder / "model.safetensors", report=lambda line: None, **options)
+
+
+def score(name: str, frames: list[Atoms], run: Any, spin: str | None = None) -> Row:
+    potential = limpet.load(run.model, spin=spin)
+    scores = limpet.evaluate(frames, potential).to_dict()
+    predictions = potential.predict([for_spin(atoms, spin) for atoms in frames])
     inside = sum(
         abs(atoms.get_potential_energy() - p.energy) < 2 * p.energy_uncertainty
         for atoms, p in zip(frames, predictions, strict=True)
@@ -31,8 +36,8 @@ def score(name: str, test: Any, data: Any, folder: Path, **options: Any) -> Row:
 
 
 def silicon(data: Path, folder: Path) -> list[Row]:
-    train, test = (data_file(data, f"silicon/{part}.xyz.gz") for part in ("train", "test"))
-    return [score("silicon", test, train, folder, minutes=5)]
+    source, test = (data_file(data, f"silicon/{part}.xyz.gz") for part in ("train", "test"))
+    return [score("silicon", list(read_structures(test)), train(source, folder, minutes=5))]
 
 
 def li3ps4(data: Path, folder: Path) -> list[Row]:
@@ -45,8 +50,8 @@ def li3ps4(data: Path, folder: Path) -> list[Row]:
                 seen.add(key)
                 frames.append(atoms)
     print({part: len(frames) for part, frames in parts.items()})
-    train, test = folder / "train.xyz", parts["val"] + parts["test"]
-    train.write_text("".join(map(format_frame, parts["train"])))
+    source, test = folder / "train.xyz", parts["val"] + parts["test"]
+    source.write_text("".join(map(format_frame, parts["train"])))
     starts: dict[str, dict[str, str]] = {
         "from scratch": {},
         "from the starter": {"start": "starter"},
@@ -54,13 +59,26 @@ def li3ps4(data: Path, folder: Path) -> list[Row]:
         "from the starter, heads only": {"start": "starter", "tune": "heads"},
     }
     return [
-        score(f"Li3PS4 {name}", test, train, folder, epochs=50, **options)
+        score(f"Li3PS4 {name}", test, train(source, folder, epochs=50, **options))
         for name, options in starts.items()
     ]
 
 
+def iron(data: Path, folder: Path) -> list[Row]:
+    frames = list(read_structures(data_file(data, "magnetic/fe-collinear.extxyz.gz")))
+    kinds = {kind: [a for a in frames if a.info["config_type"] == kind] for kind in HELD_OUT_IRON}
+    source, rows = folder / "iron.xyz", []
+    rest = (atoms for atoms in frames if atoms.info["config_type"] not in kinds)
+    source.write_text("".join(map(format_frame, rest)))
+    for modes in ([None], ["given", "predicted"]):
+        run = train(source, folder, epochs=6, spin=modes != [None], direct=False)
+        for mode in modes:
+            rows += [score(f"Fe {k}, {mode or 'no'} spins", kinds[k], run, mode) for k in kinds]
+    return rows
+
+
 def main() -> None:
-    cases = {"silicon": silicon, "li3ps4": li3ps4}
+    cases = {"silicon": silicon, "li3ps4": li3ps4, "iron": iron}
     parser = argparse.ArgumentParser(description=__doc__)
     add_data(parser)
     add_choice(parser, "--cases", tuple(cases))

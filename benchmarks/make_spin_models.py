@@ -14,8 +14,17 @@ from spinning import with_spins
 
 from limpet.checkpoints import save_model
 from limpet.network.hypers import Hypers
+from limpet.network.model import Model
 from limpet.network.spin import EXCHANGE_CUTOFF
 from limpet.training.start import SIZES
+
+
+def twins(size: str) -> tuple[Model, Model]:
+    """One network, without spins and with them."""
+    plain = random_model(elements=tuple(range(1, 84)), **Hypers(**SIZES[size]).model_dump())
+    magnetic = with_spins(plain, strength=0.03)
+    magnetic.spin.cutoff = EXCHANGE_CUTOFF
+    return plain, magnetic
 
 
 def main() -> None:
@@ -24,10 +33,7 @@ def main() -> None:
     folder = parser.parse_args().folder
     folder.mkdir(exist_ok=True)
     for size in ("xs", "s"):
-        hypers = Hypers(**SIZES[size]).model_dump()
-        model = with_spins(random_model(elements=tuple(range(1, 84)), **hypers), strength=0.03)
-        model.spin.cutoff = EXCHANGE_CUTOFF
-        save_model(model, folder / f"{size}-spin.safetensors")
+        save_model(twins(size)[1], folder / f"{size}-spin.safetensors")
 
 
 if __name__ == "__main__":

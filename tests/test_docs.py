@@ -18,13 +18,39 @@ ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests/data/checkpoints"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NEEDS = re.compile(r"<!-- needs: (.*) -->")
+LINK = re.compile(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)")
+EXAMPLE = re.compile(r"^(```python|(\$ )?limpet )", re.MULTILINE)
 BLOCK = re.compile(r"^```(python|console|sh|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, tmp_path):
+def needs_of(page):
     needs = NEEDS.match(page.read_text(encoding="utf-8"))
-    for module in needs[1].split() if needs else []:
+    return needs[1].split() if needs else []
+
+
+def headings_of(page):
+    titles = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text(encoding="utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "benchmarks/README.md"], ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for path, heading in LINK.findall(page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not heading or heading in headings_of(target), f"{path}#{heading}"
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.programs] if needs_of(page) else [])
+        for page in PAGES
+        if EXAMPLE.search(page.read_text(encoding="utf-8"))
+    ],
+)
+def test_examples_run(page, tmp_path):
+    for module in needs_of(page):
         if not find_spec(module):
             pytest.skip(f"its examples need {module}")
     shutil.copyfile(FIXTURES / "mad-1.5-layout.ckpt", tmp_path / "model.ckpt")
