@@ -7,12 +7,18 @@ from limpet.errors import LimpetError, ModelError, StructureError
 
 if TYPE_CHECKING:
     from limpet.calculator import Calculator
+    from limpet.datasets.building import build
+    from limpet.datasets.cleaning import clean
     from limpet.datasets.generation import generate
+    from limpet.datasets.selection import select
     from limpet.datasets.splitting import split
     from limpet.evaluation.scoring import evaluate
+    from limpet.labelling.run import label
     from limpet.potential import Potential, load
     from limpet.prediction import Prediction
     from limpet.protocols.mad import benchmark
+    from limpet.simulation.dynamics import md
+    from limpet.simulation.relaxation import relax
     from limpet.training.calibration import calibrate
     from limpet.training.run import train
 
@@ -25,10 +31,16 @@ __all__ = [
     "Prediction",
     "StructureError",
     "benchmark",
+    "build",
     "calibrate",
+    "clean",
     "evaluate",
     "generate",
+    "label",
     "load",
+    "md",
+    "relax",
+    "select",
     "split",
     "train",
 ]
@@ -39,10 +51,16 @@ _MODULES = {
     "Potential": "potential",
     "Prediction": "prediction",
     "benchmark": "protocols.mad",
+    "build": "datasets.building",
     "calibrate": "training.calibration",
+    "clean": "datasets.cleaning",
     "evaluate": "evaluation.scoring",
     "generate": "datasets.generation",
+    "label": "labelling.run",
     "load": "potential",
+    "md": "simulation.dynamics",
+    "relax": "simulation.relaxation",
+    "select": "datasets.selection",
     "split": "datasets.splitting",
     "train": "training.run",
 }
