@@ -48,7 +48,7 @@ def trial(frames: list[Atoms], seed: int, folder: Path) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_data(parser)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     parser.add_argument("--keep", type=Path, help="a folder in which to leave the files")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
