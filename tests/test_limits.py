@@ -1,10 +1,12 @@
 """Input past a limit is refused at once, and docs/limits.md gives the code's own figures."""
 
+import re
 import sys
 import time
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
 
 import numpy as np
 import pytest
@@ -107,3 +109,50 @@ def test_a_checkpoint_with_a_huge_pickle(starter, tmp_path, size):
         archive.writestr("m/data.pkl", b"\x80\x02" + b"]" * size + b".")
     with refused("over the limit"):
         load_model(tmp_path / "m.ckpt")
+
+
+# The first words of each row of the page, and the constants that it states.
+STATED = {
+    "atoms in a structure": "io.frame:MAX_ATOMS",
+    "an atom's neighbours": "graph.search:MAX_NEIGHBORS",
+    "an atom's edges": "graph.edges:MAX_EDGES",
+    "periodic images": "graph.search:MAX_IMAGES",
+    "ordered pairs": "graph.pairs:MAX_PAIRS",
+    "a coordinate": "graph.geometry:MAX_COORDINATE",
+    "structures from one": "datasets.subsets:LIMITS",
+    "frames that": "datasets.selection:MAX_COUNT",
+    "structures in one batch": "engines.ipi_client:MAX_BATCH",
+    "a checkpoint or": "checkpoints.reader:MAX_FILE_BYTES",
+    "a checkpoint's pickle": "checkpoints.torch_archive:MAX_PICKLE_BYTES "
+    "checkpoints.model_file:MAX_HEADER_BYTES",
+    "instructions": "checkpoints.inert_pickle:MAX_OPCODES",
+    "parameters": "checkpoints.validation:MAX_PARAMETERS",
+    "heads": "checkpoints.validation:MAX_HEADS",
+    "atomic number": "checkpoints.validation:MAX_ATOMIC_NUMBER",
+    "members": "training.calibration:MAX_MEMBERS",
+    "a YAML file": "io.yaml_file:MAX_BYTES",
+    "atoms for the `bfgs`": "simulation.relaxation:MAX_BFGS_ATOMS",
+    "atoms for [D3": "corrections.dispersion:MAX_ATOMS corrections.symmetry:MAX_ATOMS",
+    "atoms in a parent": "datasets.parents:MAX_ATOMS",
+    "atoms in a crystal": "magnetism.crystal:MAX_ATOMS",
+    "magnetic sites in its": "magnetism.crystal:MAX_SITES",
+    "primitive cells": "magnetism.orderings:MAX_CELLS",
+    "magnetic sites in an": "magnetism.orderings:MAX_SUPERCELL_SITES",
+    "orderings": "magnetism.orderings:MAX_TOP",
+    "spins": "magnetism.monte_carlo:MAX_SPINS",
+    "Monte Carlo sweeps": "magnetism.monte_carlo:MAX_SWEEPS",
+    "replicas": "protocols.mendeleev:MAX_REPLICAS",
+    "workers": "labelling.run:MAX_WORKERS",
+}
+
+
+def test_the_page_states_the_limits_of_the_code():
+    page = (ROOT / "docs/limits.md").read_text(encoding="utf-8")
+    rows = re.findall(r"(?m)^\| ([^|]+) \| ([\d,]+) \|", page)
+    for (what, figure), (start, names) in zip(rows, STATED.items(), strict=True):
+        assert what.startswith(start)
+        unit = {"GiB": 2**30, "MiB": 2**20}.get(what[-3:], 1)
+        for name in names.split():
+            limit = resolve_name(f"limpet.{name}")
+            limit = limit["count"][1] if isinstance(limit, dict) else limit
+            assert limit == int(figure.replace(",", "")) * unit, what

@@ -152,6 +152,13 @@ def test_bad_files_are_refused_by_name(saved, change, message):
         load_model(saved)
 
 
+def test_a_spin_scale_must_be_positive(saved):
+    save_model(with_spins(tiny_model()), saved)
+    rewrite(saved, lambda record, tensors: tensors["heads.energy.spin_scale"].zero_())
+    with pytest.raises(ModelError, match="spin scale of its head 'energy'"):
+        load_model(saved)
+
+
 def test_foreign_truncated_and_oversized_files(saved):
     data = saved.read_bytes()
     saved.write_bytes(data[:-10])
@@ -224,6 +231,7 @@ def test_fuzzed_bytes_load_or_are_refused(victim):
     assert FUZZ_ROUNDS / 3 < refused < FUZZ_ROUNDS
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # overflows, which end in an error
 def test_fuzzed_values_are_refused_or_predict(victim):
     """These files are well formed, so only limpet's own checks stand before the network."""
     data, generator = victim.read_bytes(), random.Random(0)

@@ -100,6 +100,8 @@ def _check_head(name: str, head: Head, rows: Shape, features: int) -> None:
         if quantity not in OUTPUT_SIZES:
             raise ModelError(f"its head {name!r} predicts the unknown quantity {quantity!r}")
         _check_float64(f"scale of {target.name}", target.scale, rows)
+        if quantity == "spin" and not (target.scale > 0).all():  # moments are divided by it
+            raise ModelError(f"the spin scale of its head {name!r} is not positive")
     if (uncertainty := head.uncertainty) is None:
         return
     _check_float64(f"Cholesky factor of {name}", uncertainty.cholesky, (features, features))
