@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+import limpet
+
 
 @pytest.fixture(scope="session")
 def shared_data() -> Path:
@@ -21,3 +23,8 @@ def own_data_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LIMPET_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module")
+def starter():
+    return limpet.load("starter")

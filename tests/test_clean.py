@@ -39,11 +39,6 @@ def spoiled(frames):
     write_structures("in.xyz", [*frames, monomer])
 
 
-@pytest.fixture(scope="module")
-def starter():
-    return limpet.load("starter")
-
-
 def taught(potential, count=60):
     """The model's own energies, with 5 meV/atom of noise and other element offsets."""
     frames, random = alloys(count, 0), np.random.default_rng(0)

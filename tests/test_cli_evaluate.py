@@ -7,8 +7,7 @@ import ase.io
 import pytest
 from ase.build import bulk
 from ase.calculators.emt import EMT
-
-from limpet.cli import main
+from commands import exit_status
 
 CHECKPOINTS = Path(__file__).parent / "data/checkpoints"
 
@@ -29,9 +28,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def run(capsys):
     def run(line):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        return stop.value.code, *capsys.readouterr()
+        return exit_status(line.split()), *capsys.readouterr()
 
     return run
 

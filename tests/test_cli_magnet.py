@@ -6,11 +6,12 @@ import ase.io
 import numpy as np
 import pytest
 from ase.build import bulk
+from commands import exit_status
 from magnets import nickel_oxide, rock_salt
 from spinning import spin_model
 
 import limpet
-from limpet.cli import magnet, main
+from limpet.cli import magnet
 from limpet.io.structures import read_structures
 
 
@@ -30,9 +31,7 @@ def stand_in(monkeypatch):
 @pytest.fixture
 def run(capsys):
     def run(line):
-        with pytest.raises(SystemExit) as stop:
-            main(["magnet", *line.split()])
-        return stop.value.code, *capsys.readouterr()
+        return exit_status(["magnet", *line.split()]), *capsys.readouterr()
 
     return run
 
@@ -67,7 +66,7 @@ def test_orderings(run, stand_in):
 @pytest.mark.filterwarnings("ignore:Issues encountered.*rounded to ideal")
 def test_pymatgen_reads_the_magnetic_cifs(run, stand_in):
     pymatgen = pytest.importorskip("pymatgen.core")
-    run("orderings NiO.cif -m starter -o out --top 4 --relax 1")
+    run("orderings NiO.cif -m starter -o out --top 4 --relax-top 1")
     rows = read("out/orderings.json")["orderings"]
     for row, frame in zip(rows, read_structures("out/orderings.xyz"), strict=True):
         structure = pymatgen.Structure.from_file(f"out/{row['file']}")
@@ -83,9 +82,9 @@ def test_pymatgen_reads_the_magnetic_cifs(run, stand_in):
 
 
 def test_a_second_search_leaves_none_of_the_first_and_spares_its_input(run, stand_in):
-    run("orderings NiO.cif -m starter -o out --top 6 --relax 0")
+    run("orderings NiO.cif -m starter -o out --top 6 --relax-top 0")
     Path("out/ordering-0099.mcif").write_text("somebody's own")
-    assert run("orderings NiO.cif -m starter -o out --top 1 --relax 0")[0] == 0
+    assert run("orderings NiO.cif -m starter -o out --top 1 --relax-top 0")[0] == 0
     names = sorted(path.stem[-2:] for path in Path("out").glob("*.mcif"))
     assert names == ["01", "02", "99"]
     status, _, err = run("orderings out/ordering-0001.mcif -m starter -o out")
@@ -107,7 +106,7 @@ def test_exchange(run, stand_in):
 
 
 def test_exchange_of_the_relaxed_ground_state(run, stand_in):
-    run("orderings NiO.cif -m starter -o out --top 1 --relax 1 --fmax 0.0001")
+    run("orderings NiO.cif -m starter -o out --top 1 --relax-top 1 --fmax 0.0001")
     status, _, _ = run(
         "exchange out/ordering-0001.mcif -m starter -o out --no-monte-carlo --symprec 0.001"
     )
@@ -120,7 +119,7 @@ def test_exchange_of_the_relaxed_ground_state(run, stand_in):
 def test_a_spin_model_in_each_mode(run, spin):
     model = spin_model(Path("spin.safetensors"))
     options = f"NiO.cif -m {model} --spin {spin} -o out"
-    assert run(f"orderings {options} --top 2 --relax 1 --fmax 0.05")[::2] == (0, "")
+    assert run(f"orderings {options} --top 2 --relax-top 1 --fmax 0.05")[::2] == (0, "")
     assert run(f"exchange {options} --no-monte-carlo")[::2] == (0, "")
     search, exchange = read("out/orderings.json"), read("out/exchange.json")
     assert search["spin"] == exchange["spin"] == spin
@@ -134,7 +133,7 @@ def test_a_spin_model_in_each_mode(run, spin):
 @pytest.mark.parametrize(("formula", "a"), [("NiO", 4.19), ("MnO", 4.45)])
 def test_the_built_in_model_finds_type_two(run, formula, a):
     ase.io.write("oxide.cif", bulk(formula, "rocksalt", a=a, cubic=True))
-    status, out, err = run("orderings oxide.cif -m starter-spin --relax 2")
+    status, out, err = run("orderings oxide.cif -m starter-spin --relax-top 2")
     assert (status, err) == (0, "")
     assert "Lowest: AFM type II, k = (1/2, 1/2, 1/2)" in out
 

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from ase import Atoms
 from ase.build import bulk, molecule
+from commands import exit_status
 
 import limpet
-from limpet.cli import main
 from limpet.io.predictions import CHUNK_ATOMS
 
 ROOT = Path(__file__).parents[1]
@@ -33,9 +33,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def run(capsys):
     def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(arguments)
-        return stop.value.code, *capsys.readouterr()
+        return exit_status(arguments), *capsys.readouterr()
 
     return run
 

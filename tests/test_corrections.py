@@ -22,11 +22,6 @@ from limpet.corrections import corrected
 from limpet.corrections.symmetry import find_symmetry, space_group
 
 
-@pytest.fixture(scope="module")
-def starter():
-    return limpet.load("starter")
-
-
 def turned(atoms, rotation):
     copy = atoms.copy()
     copy.positions, copy.cell = atoms.positions @ rotation.T, atoms.cell.array @ rotation.T

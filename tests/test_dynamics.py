@@ -15,11 +15,11 @@ from ase.build import bulk, molecule
 from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
+from commands import exit_status
 from spinning import oxide, spin_model
 
 import limpet
 from limpet import LimpetError
-from limpet.cli import main
 from limpet.simulation import run_log
 from limpet.simulation.dynamics import md
 from limpet.simulation.integrators import Conditions, Motion
@@ -35,11 +35,6 @@ ENSEMBLES = [
 PLOT = run_log.plot
 
 
-@pytest.fixture(scope="module")
-def starter():
-    return limpet.load("starter")
-
-
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -50,9 +45,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def run(capsys):
     def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(["md", "in.xyz", "-m", "starter", *arguments])
-        return stop.value.code, *capsys.readouterr()
+        return exit_status(["md", "in.xyz", "-m", "starter", *arguments]), *capsys.readouterr()
 
     return run
 

@@ -10,10 +10,10 @@ from ase import Atoms
 from ase.build import bulk, molecule, mx2
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
+from commands import exit_status
 from scipy.spatial.distance import pdist
 
 from limpet import LimpetError, generate
-from limpet.cli import main
 from limpet.datasets.neighbors import find_neighbors
 from limpet.datasets.radii import COVALENT, VAN_DER_WAALS, sphere_volume
 from limpet.datasets.subsets import NEW_ELEMENTS, SUBSETS
@@ -240,9 +240,7 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def run(line):
-        with pytest.raises(SystemExit) as stop:
-            main(["generate", *line.split()])
-        return stop.value.code, *capsys.readouterr()
+        return exit_status(["generate", *line.split()]), *capsys.readouterr()
 
     return run
 

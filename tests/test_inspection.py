@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from ase import Atoms, units
 from ase.build import bulk, molecule
+from commands import exit_status
 
 from limpet import LimpetError
-from limpet.cli import main
 from limpet.evaluation import periodic_table
 from limpet.evaluation.inspection import inspect_data
 from limpet.io.labels import LabelKeys
@@ -39,9 +39,7 @@ def findings(*arguments):
 
 
 def run(*arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(["inspect", *map(str, arguments)])
-    return stop.value.code
+    return exit_status(["inspect", *arguments])
 
 
 def test_a_clean_set(frames):

@@ -16,9 +16,9 @@ import pytest
 from ase import units
 from ase.build import bulk
 from ase.calculators.emt import EMT
+from commands import exit_status
 
 import limpet
-from limpet.cli import main
 from limpet.engines.ipi_client import parse_address, serve
 from limpet.engines.ipi_driver import PATH
 
@@ -41,11 +41,6 @@ SYSTEM = """<system prefix='{prefix}'>
 <timestep units='femtosecond'>{timestep}</timestep>{baths}</dynamics></motion></system>"""
 BATHS = """<thermostat mode='langevin'><tau units='femtosecond'>20</tau></thermostat>
 <barostat mode='isotropic'><tau units='femtosecond'>200</tau></barostat>"""
-
-
-@pytest.fixture(scope="module")
-def starter():
-    return limpet.load("starter")
 
 
 @pytest.fixture(autouse=True)
@@ -86,9 +81,7 @@ def output(kelvin=300):
 
 
 def command(*words):
-    with pytest.raises(SystemExit) as stop:
-        main(["ipi", *words])
-    return stop.value.code
+    return exit_status(["ipi", *words])
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from ase.calculators.emt import EMT
 from ase.calculators.lj import LennardJones
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
+from commands import exit_status
 from spinning import oxide, spin_model
 from teachers import (
     FICKLE,
@@ -54,9 +55,7 @@ def assert_emt(frames):
 
 
 def run(*words):
-    with pytest.raises(SystemExit) as stop:
-        main(["label", *map(str, words)])
-    return stop.value.code
+    return exit_status(["label", *words])
 
 
 def test_the_command_writes_the_papers_keys_and_the_protocol(tmp_path, capsys):

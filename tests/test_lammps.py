@@ -9,11 +9,11 @@ import pytest
 from ase import units
 from ase.build import bulk
 from ase.io.lammpsdata import write_lammps_data
+from commands import exit_status
 from predicting import random_model, rattled
 from spinning import spin_model
 
 import limpet
-from limpet.cli import main
 from limpet.engines.lammps import attach, start
 from limpet.errors import LimpetError
 
@@ -78,9 +78,7 @@ def current(lmp, atoms):
 
 
 def command_line(capfd, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(["lammps", "-m", "starter", *arguments])
-    return stop.value.code, capfd.readouterr()
+    return exit_status(["lammps", "-m", "starter", *arguments]), capfd.readouterr()
 
 
 @pytest.mark.parametrize("case", ["metal", "real", "slab", "direct"])

@@ -11,13 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 from ase.calculators.calculator import Calculator
+from commands import exit_status
 from magnetic_sets import state, write_checksums, write_full_size, write_set
 from scipy.stats import spearmanr
 from spinning import spin_model
 
 import limpet
 from limpet import LimpetError
-from limpet.cli import main
 from limpet.io.structures import read_structures
 from limpet.io.xyz_output import write_structures
 from limpet.magnetism.collection_format import PARTS, read_states
@@ -54,9 +54,7 @@ def small(tmp_path):
 
 
 def run(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        main([str(argument) for argument in arguments])
-    return stop.value.code, "".join(capsys.readouterr())
+    return exit_status(arguments), "".join(capsys.readouterr())
 
 
 def test_a_level_starts_at_its_lowest_member():

@@ -8,12 +8,12 @@ import ase.io
 import ase.neighborlist
 import numpy as np
 import pytest
+from commands import exit_status
 from magnetic_sets import state
 from spinning import oxide, spin_model
 from test_io_magnetic_cif import CIF
 
 from limpet import LimpetError
-from limpet.cli import main
 from limpet.io.structures import read_structures
 from limpet.io.xyz_output import write_structures
 from limpet.magnetism.collection import collect
@@ -33,9 +33,7 @@ def entry(tmp_path, text=COLLINEAR, **options):
 
 
 def run(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        main([str(argument) for argument in arguments])
-    return stop.value.code, "".join(capsys.readouterr())
+    return exit_status(arguments), "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize("name", ["0.1_LaMnO3", "0.15_MnF2", "0.199_Mn3Sn", "1.31_MnO", "1.6_NiO"])

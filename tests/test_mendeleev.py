@@ -10,10 +10,10 @@ import pytest
 from ase import Atoms, units
 from ase.calculators.calculator import Calculator
 from ase.calculators.emt import EMT
+from commands import exit_status
 from predicting import fixture_model
 
 import limpet
-from limpet.cli import main
 from limpet.protocols import mendeleev_clusters as clusters
 
 if not find_spec("ipi"):
@@ -26,11 +26,6 @@ from limpet.simulation.remd import ReplicaExchange
 pytestmark = pytest.mark.programs
 
 SMALL = {"elements": "Mg,O,Si,Al,Ti,F", "replicas": 3}
-
-
-@pytest.fixture(scope="module")
-def starter():
-    return limpet.load("starter")
 
 
 class Springs(Calculator):
@@ -53,9 +48,7 @@ class Springs(Calculator):
 
 
 def command(*words):
-    with pytest.raises(SystemExit) as stop:
-        main(["benchmark", "mendeleev", *map(str, words)])
-    return stop.value.code
+    return exit_status(["benchmark", "mendeleev", *words])
 
 
 def test_the_papers_cell_has_six_random_vacancies():

@@ -11,21 +11,16 @@ from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms, FixBondLengths
 from ase.filters import UnitCellFilter
 from ase.optimize import BFGS
+from commands import exit_status
 from predicting import rattled
 from spinning import oxide, spin_model
 
 import limpet
 from limpet import LimpetError, StructureError
-from limpet.cli import main
 from limpet.corrections.symmetry import space_group
 from limpet.simulation import relaxation
 from limpet.simulation.relaxation import relax
 from limpet.simulation.relaxation_file import relax_file
-
-
-@pytest.fixture(scope="module")
-def starter():
-    return limpet.load("starter")
 
 
 @pytest.fixture(autouse=True)
@@ -36,9 +31,9 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def run(capsys):
     def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main(["relax", "in.xyz", "-m", "starter", "-o", "out.xyz", *arguments])
-        return stop.value.code, *capsys.readouterr()
+        return exit_status(
+            ["relax", "in.xyz", "-m", "starter", "-o", "out.xyz", *arguments]
+        ), *capsys.readouterr()
 
     return run
 

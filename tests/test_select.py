@@ -8,7 +8,6 @@ from ase import Atoms
 from ase.build import bulk, molecule
 from spinning import oxide, spin_model
 
-import limpet
 from limpet import LimpetError
 from limpet.cli import main
 from limpet.datasets.selection import REMAINDER, picks, select
@@ -18,11 +17,6 @@ from limpet.io.xyz_output import frame_texts, write_structures
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture(scope="module")
-def starter():
-    return limpet.load("starter")
 
 
 def families(copies=8):

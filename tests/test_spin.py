@@ -9,13 +9,13 @@ import pytest
 import torch
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
+from commands import exit_status
 from predicting import DTYPES, assert_all_close, assert_close, random_model
 from scipy.spatial.transform import Rotation
 from spinning import oxide, spin_model, with_spins
 
 import limpet
 from limpet.checkpoints import load_model, save_model
-from limpet.cli import main
 from limpet.graph import fields, fused_fields
 from limpet.graph.geometry import Geometry
 from limpet.graph.pairs import PairList, centers_of
@@ -180,9 +180,7 @@ def test_the_commands_take_dft_moments_as_given_and_initial_ones_as_guesses(tmp_
     ase.io.write(source, atoms)
 
     def run(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([*map(str, arguments), "-m", str(model)])
-        return stop.value.code
+        return exit_status([*arguments, "-m", str(model)])
 
     assert not run("predict", source, "-o", output, "--spin", "given")
     result = ase.io.read(output)

@@ -5,11 +5,11 @@ import ase.io
 import numpy as np
 import pytest
 from ase import Atoms
+from commands import exit_status
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from limpet import LimpetError, split
-from limpet.cli import main
 from limpet.datasets.assignment import PARTS, UNDECIDED, assign, find_groups
 from limpet.io.xyz_output import frame_texts, write_structures
 
@@ -119,9 +119,7 @@ def test_duplicates_stay_together_or_are_dropped():
 
 
 def run(line, capsys):
-    with pytest.raises(SystemExit) as stop:
-        main(["split", *line.split()])
-    return stop.value.code, *capsys.readouterr()
+    return exit_status(["split", *line.split()]), *capsys.readouterr()
 
 
 def test_benchmark_overlap(capsys):

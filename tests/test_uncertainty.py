@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from commands import exit_status
 from labelled import QUICK, alloys, write
 from predicting import DTYPES, assortment, calculator, crystal, potential, random_model
 
 import limpet
 from limpet.checkpoints import save_model
-from limpet.cli import main
 from limpet.training.calibration import fit_uncertainty
 
 
@@ -84,9 +84,7 @@ def test_the_command(tmp_path, capsys):
     def run(frames, output):
         validation = write(tmp_path / "b.xyz", frames)
         arguments = ["-m", model, "--train", train, "--val", validation, "-o", output]
-        with pytest.raises(SystemExit) as stop:
-            main(["calibrate", *map(str, arguments)])
-        return stop.value.code, capsys.readouterr().err
+        return exit_status(["calibrate", *arguments]), capsys.readouterr().err
 
     assert run(alloys(60, 1), output) == (0, "")
     assert coverage(output, alloys(100, 2)) > 0.85

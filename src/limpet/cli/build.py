@@ -1,14 +1,13 @@
 """`limpet build`."""
 
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from limpet.cli import options
-from limpet.cli.progress import progress_bar
+from limpet.cli.progress import say, share_bar
 
 
 class Stage(StrEnum):
@@ -34,14 +33,14 @@ def build(
     """
     from limpet.datasets import building
 
-    with progress_bar("% of this step", lambda: 100) as show:
+    with share_bar("% of this step") as progress:
         result = building.build(
             recipe,
             output,
             until=until.value,
             spin=spin and spin.value,
-            report=partial(print, flush=True),
-            progress=lambda done: show(int(100 * done)),
+            report=say,
+            progress=progress,
         )
     if result.model:
         print(f"\nThe model is {result.model}")

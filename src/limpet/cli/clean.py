@@ -1,6 +1,5 @@
 """`limpet clean`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +7,7 @@ import typer
 
 from limpet.cli import options
 from limpet.cli.loading import load_potential
-from limpet.cli.progress import progress_bar
-from limpet.cli.train import Size
+from limpet.cli.progress import say, share_bar
 
 
 def clean(
@@ -27,12 +25,12 @@ def clean(
         str | None,
         typer.Option("--from", metavar="MODEL", help="Fine-tune this into the preliminary model."),
     ] = None,
-    size: Annotated[Size | None, typer.Option(help="Of the preliminary model.")] = None,
+    size: Annotated[options.Size | None, typer.Option(help="Of the preliminary model.")] = None,
     epochs: Annotated[
         int | None, typer.Option(help="Its training; by default 10 to 100, by the amount of data.")
     ] = None,
     minutes: Annotated[float | None, typer.Option(help="Its training, by the clock.")] = None,
-    seed: Annotated[int | None, typer.Option(help="For its training; 0 by default.")] = None,
+    seed: options.OptionalSeed = None,
     head: options.Head = None,
     spin: options.Spin = None,
     device: options.Device = None,
@@ -55,7 +53,7 @@ def clean(
 
     training = {"start": start, "size": size, "epochs": epochs, "minutes": minutes, "seed": seed}
     training["device"] = device if model is None and not no_llpr else None
-    with progress_bar("%", lambda: 100) as show:
+    with share_bar() as progress:
         result = cleaning.clean(
             file,
             output,
@@ -67,7 +65,7 @@ def clean(
             llpr=not no_llpr,
             training={name: value for name, value in training.items() if value is not None},
             keys=LabelKeys(energy_key, forces_key, stress_key, virial_key),
-            report=partial(print, flush=True),
-            progress=lambda done: show(int(100 * done)),
+            report=say,
+            progress=progress,
         )
     print(result)

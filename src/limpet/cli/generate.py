@@ -1,16 +1,13 @@
 """`limpet generate`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from limpet.cli import options
+from limpet.cli.options import option
 from limpet.cli.progress import progress_bar
-
-
-def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text)
 
 
 def generate(
@@ -24,29 +21,29 @@ def generate(
     ],
     output: options.XyzOutput,
     elements: Annotated[
-        str | None, _option("H,C,O", "The elements to build from, or that a parent may have.")
+        str | None, option("H,C,O", "The elements to build from, or that a parent may have.")
     ] = None,
-    parents: Annotated[Path | None, _option("FILE", "The structures to start from.")] = None,
+    parents: Annotated[Path | None, option("FILE", "The structures to start from.")] = None,
     count: Annotated[
-        int | None, _option("N", "How many. By default all, one per parent, or 2,306 trimers.")
+        int | None, option("N", "How many. By default all, one per parent, or 2,306 trimers.")
     ] = None,
     seed: options.Seed = 0,
-    distances: Annotated[int | None, _option("N", "Dimers of each pair (10).")] = None,
+    distances: Annotated[int | None, option("N", "Dimers of each pair (10).")] = None,
     amplitude: Annotated[
-        float | None, _option("X", "Rattling, as a fraction of the covalent radius (0.2).")
+        float | None, option("X", "Rattling, as a fraction of the covalent radius (0.2).")
     ] = None,
     packing: Annotated[
-        float | None, _option("X", "The part of a random cell that covalent spheres fill (0.55).")
+        float | None, option("X", "The part of a random cell that covalent spheres fill (0.55).")
     ] = None,
     required: Annotated[
-        str | None, _option("U,Pu", "Each of mc3d_random_ext has one of these (At, Fr to No).")
+        str | None, option("U,Pu", "Each of mc3d_random_ext has one of these (At, Fr to No).")
     ] = None,
-    max_miller: Annotated[int | None, _option("N", "A slab's largest Miller index (3).")] = None,
-    thickness: Annotated[float | None, _option("Å", "A slab's least thickness (8).")] = None,
-    vacuum: Annotated[float | None, _option("Å", "The empty height in a slab's cell (25).")] = None,
-    max_atoms: Annotated[int | None, _option("N", "In a slab (200) or a cluster (8).")] = None,
+    max_miller: Annotated[int | None, option("N", "A slab's largest Miller index (3).")] = None,
+    thickness: Annotated[float | None, option("Å", "A slab's least thickness (8).")] = None,
+    vacuum: Annotated[float | None, option("Å", "The empty height in a slab's cell (25).")] = None,
+    max_atoms: Annotated[int | None, option("N", "In a slab (200) or a cluster (8).")] = None,
     bond_scale: Annotated[
-        float | None, _option("X", "The longest bond, in sums of covalent radii (1.25).")
+        float | None, option("X", "The longest bond, in sums of covalent radii (1.25).")
     ] = None,
 ) -> None:
     """Generate the unlabelled structures of one of MAD-1.5's subsets."""

@@ -1,6 +1,5 @@
 """`limpet inspect`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,7 +10,7 @@ from limpet.cli.results import check_paths, show
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="Structures, in any format that ASE reads.")],
+    file: options.Structures,
     by: Annotated[
         str | None,
         typer.Option(

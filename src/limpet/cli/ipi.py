@@ -9,7 +9,7 @@ import typer
 from limpet import LimpetError
 from limpet.cli import options
 from limpet.cli.loading import load_potential
-from limpet.cli.progress import progress_bar
+from limpet.cli.progress import progress_bar, say
 
 
 def ipi(
@@ -88,7 +88,7 @@ def ipi(
             structure=structure,
             forcefield=forcefield,
             mts=mts,
-            log=lambda line: print(line, flush=True),
+            log=say,
             progress=progress,
             **{key: value for key, value in asked.items() if value},
         )

@@ -17,7 +17,7 @@ def _option(name: str, metavar: str | None, text: str) -> Any:
 
 
 def label(
-    file: Annotated[Path, typer.Argument(help="Structures, in any format that ASE reads.")],
+    file: options.Structures,
     output: options.XyzOutput,
     method: Annotated[
         str,

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 import limpet
-from limpet.cli.options import Precision, SpinMode
+from limpet.cli.options import Over, Precision, SpinMode
+from limpet.corrections import corrected
 
 if TYPE_CHECKING:
     from limpet.potential import Potential
@@ -55,3 +56,14 @@ def load_source(
 
     sys.path.append(str(Path.cwd()))  # for the user's own module; last, so that it hides nothing
     return load_calculator(calculator)
+
+
+def correct(
+    potential: "Potential", average: Over | None, d3: bool, functional: str | None
+) -> "Potential":
+    """Add the corrections that the options name, and print them."""
+    result = corrected(potential, average=average and average.value, d3=functional or d3)
+    if result is not potential:
+        details = result.description.removeprefix(f"{potential.description}, ")
+        print(f"Corrections: {details}", flush=True)
+    return result

@@ -9,7 +9,8 @@ import typer
 
 from limpet.cli import magnet_set, options
 from limpet.cli.loading import load_potential
-from limpet.cli.progress import progress_bar
+from limpet.cli.options import option
+from limpet.cli.progress import share_bar
 from limpet.cli.results import check_paths, show
 from limpet.errors import LimpetError, StructureError
 
@@ -19,19 +20,14 @@ if TYPE_CHECKING:
 app = typer.Typer(help="Magnetic orderings and exchange.", no_args_is_help=True)
 
 
-def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text)
-
-
 Structure = Annotated[Path, typer.Argument(help="One crystal, in any cell and format.")]
 Folder = Annotated[
     Path | None,
     typer.Option("--output", "-o", metavar="DIR", help="By default NAME-orderings, NAME-exchange."),
 ]
 Magnetic = Annotated[
-    str | None, _option("Fe,Ni", "The elements that get moments, if not the d and f blocks.")
+    str | None, option("Fe,Ni", "The elements that get moments, if not the d and f blocks.")
 ]
-Symprec = Annotated[float, _option("Å", "The tolerance of the crystal's symmetry.")]
 
 
 @app.command()
@@ -40,19 +36,18 @@ def orderings(
     model: options.Model,
     output: Folder = None,
     max_cells: Annotated[
-        int | None, _option("N", "Primitive cells in the largest supercell (2 to 4, by size).")
+        int | None, option("N", "Primitive cells in the largest supercell (2 to 4, by size).")
     ] = None,
-    top: Annotated[int, _option("N", "Orderings to evaluate in full, list and write.")] = 20,
-    relax: Annotated[int, _option("N", "Orderings to relax.")] = 5,
-    fmax: Annotated[float, _option("eV/Å", "The largest force after relaxing.")] = 0.01,
-    fixed_cell: Annotated[bool, typer.Option("--fixed-cell", help="Relax only the atoms.")] = False,
+    top: Annotated[int, option("N", "Orderings to evaluate in full, list and write.")] = 20,
+    relax_top: Annotated[int, option("N", "How many of the lowest orderings to relax.")] = 5,
+    fmax: options.Fmax = 0.01,
+    cell: options.Cell = True,
     magnetic: Magnetic = None,
-    symprec: Symprec = 0.01,
+    symprec: options.Symprec = 0.01,
     seed: options.Seed = 0,
     json: options.Json = None,
     report: options.Report = None,
     head: options.Head = None,
-    direct: options.Direct = False,
     spin: options.Spin = None,
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.float32,
@@ -68,13 +63,13 @@ def orderings(
         find_orderings,
         Ranking,
         structure,
-        (model, head, direct, device, dtype, spin),
+        (model, head, False, device, dtype, spin),
         (output, json, report),
         max_cells=max_cells,
         top=top,
-        relax=relax,
+        relax=relax_top,
         fmax=fmax,
-        cell=not fixed_cell,
+        cell=cell,
         magnetic=magnetic,
         symprec=symprec,
         seed=seed,
@@ -87,20 +82,19 @@ def exchange(
     model: options.Model,
     output: Folder = None,
     cutoff: Annotated[
-        float | None, _option("Å", "The longest bond, if not the model's exchange radius.")
+        float | None, option("Å", "The longest bond, if not the model's exchange radius.")
     ] = None,
     no_monte_carlo: Annotated[
         bool, typer.Option("--no-monte-carlo", help="Only J and the mean field.")
     ] = False,
-    spins: Annotated[int, _option("N", "In the larger Monte Carlo box, roughly.")] = 2000,
-    sweeps: Annotated[int, _option("N", "At each temperature near the transition.")] = 2000,
+    spins: Annotated[int, option("N", "In the larger Monte Carlo box, roughly.")] = 2000,
+    sweeps: Annotated[int, option("N", "At each temperature near the transition.")] = 2000,
     magnetic: Magnetic = None,
-    symprec: Symprec = 0.01,
+    symprec: options.Symprec = 0.01,
     seed: options.Seed = 0,
     json: options.Json = None,
     report: options.Report = None,
     head: options.Head = None,
-    direct: options.Direct = False,
     spin: options.Spin = None,
     device: options.Device = None,
     dtype: options.Dtype = options.Precision.float32,
@@ -116,7 +110,7 @@ def exchange(
         find_exchange,
         Exchange,
         structure,
-        (model, head, direct, device, dtype, spin),
+        (model, head, False, device, dtype, spin),
         (output, json, report),
         cutoff=cutoff,
         monte_carlo=not no_monte_carlo,
@@ -139,13 +133,13 @@ def _run(
     outputs: tuple[Path | None, Path | None, Path | None],
     **settings: Any,
 ) -> None:
-    from limpet.io.compression import plain_name
+    from limpet.io.compression import plain_stem
     from limpet.io.moments import for_spin
     from limpet.io.structures import read_structures
 
     folder, json, report = outputs
     check_paths(structure, model[0], json, report)
-    folder = folder or Path(f"{Path(plain_name(structure)).stem}-{kind.topic}")
+    folder = folder or Path(f"{plain_stem(structure)}-{kind.topic}")
     kind.check_folder(folder, [structure, Path(model[0])])
     atoms, *others = islice(read_structures(structure), 2)
     if others:
@@ -153,9 +147,9 @@ def _run(
 
     potential = load_potential(*model)
     try:
-        with progress_bar("%", lambda: 100) as progress:
+        with share_bar() as progress:
             atoms = for_spin(atoms, potential.spin)
-            result = find(atoms, potential, progress=lambda x: progress(int(100 * x)), **settings)
+            result = find(atoms, potential, progress=progress, **settings)
     except StructureError as error:
         raise LimpetError(f"{structure}: {error.cause}") from error
     try:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from limpet.cli import options, simulation_options
-from limpet.cli.loading import load_potential
-from limpet.cli.progress import progress_bar
+from limpet.cli import options
+from limpet.cli.loading import correct, load_potential
+from limpet.cli.progress import progress_bar, say
 from limpet.errors import LimpetError, StructureError
 
 if TYPE_CHECKING:
@@ -32,14 +32,14 @@ def md(
     model: options.Model = options.DEFAULT_MODEL,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FOLDER", help="By default NAME-md, for NAME.xyz."),
+        typer.Option("--output", "-o", metavar="DIR", help="By default NAME-md, for NAME.xyz."),
     ] = None,
     ensemble: Annotated[Ensemble, typer.Option(case_sensitive=False)] = Ensemble.nvt,
     temperature: Annotated[
         float,
         typer.Option("--temperature", "-T", metavar="K", help="For nve, only that of the start."),
     ] = 300.0,
-    pressure: simulation_options.Pressure = 0.0,
+    pressure: options.Pressure = 0.0,
     steps: Annotated[int, typer.Option(metavar="N", help="In all; raise it to go on.")] = 1000,
     timestep: Annotated[
         float | None, typer.Option(metavar="FS", help="By default 1, or 0.5 with hydrogen.")
@@ -68,9 +68,9 @@ def md(
         int | None, typer.Option(metavar="N", min=0, help="Start from this frame, not the last.")
     ] = None,
     seed: options.Seed = 0,
-    average: simulation_options.Average = None,
-    d3: simulation_options.D3 = False,
-    d3_functional: simulation_options.D3Functional = None,
+    average: options.Average = None,
+    d3: options.D3 = False,
+    d3_functional: options.D3Functional = None,
     head: options.Head = None,
     direct: options.Direct = False,
     spin: options.Spin = None,
@@ -82,13 +82,13 @@ def md(
     It starts from the file's velocities, if there are any. After an interruption, the same command
     continues the run.
     """
-    from limpet.io.compression import plain_name
+    from limpet.io.compression import plain_stem
     from limpet.io.moments import for_spin
     from limpet.io.structures import frame_error
     from limpet.simulation.run_folder import DYNAMICS, check_folder
 
     index, atoms = _start(file, frame)
-    folder = output or Path(f"{Path(plain_name(file)).stem}-md")
+    folder = output or Path(f"{plain_stem(file)}-md")
     check_folder(folder, DYNAMICS, [file, Path(model)])
 
     from limpet.simulation import dynamics
@@ -112,10 +112,9 @@ def md(
     }
     dynamics.check_settings(settings)
     potential = load_potential(model, head, direct, device, dtype, spin)
-    potential = simulation_options.correct(potential, average, d3, d3_functional)
+    potential = correct(potential, average, d3, d3_functional)
     if index and frame is None:
         print(f"Starting from frame {index}, the last of {file}")
-    stdout = sys.stdout  # the progress bar would send it to the terminal
     try:
         with progress_bar("steps", lambda: steps) as progress:
             result = dynamics.md(
@@ -123,7 +122,7 @@ def md(
                 potential,
                 folder,
                 progress=progress,
-                say=lambda text: print(text, file=None if stdout.isatty() else stdout, flush=True),
+                say=say,
                 warn=lambda text: print(f"warning: {text}", file=sys.stderr),
                 **settings,
             )

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from limpet.cli import options
-from limpet.cli.evaluate import load_source, show
-from limpet.cli.loading import load_potential
-from limpet.cli.progress import progress_bar
+from limpet.cli.loading import load_potential, load_source
+from limpet.cli.progress import progress_bar, say
+from limpet.cli.results import show
 
 
 def mendeleev(
@@ -18,7 +18,7 @@ def mendeleev(
     model: options.OptionalModel = None,
     calculator: options.Calculator = None,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FOLDER", help="For the run's files.")
+        Path, typer.Option("--output", "-o", metavar="DIR", help="For the run's files.")
     ] = Path("mendeleev"),
     steps: Annotated[
         int, typer.Option(metavar="N", help="The length in all, with those done before.")
@@ -62,7 +62,7 @@ def mendeleev(
             seed=seed,
             dft=dft or (),
             theory=theory,
-            log=lambda line: print(line, flush=True),
+            log=say,
             progress=progress,
         )
     print()

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,6 +18,25 @@ class SpinMode(StrEnum):
     given = "given"
     predicted = "predicted"
     relaxed = "relaxed"
+
+
+class Size(StrEnum):
+    tiny = "tiny"
+    xs = "xs"
+    s = "s"
+
+
+class Over(StrEnum):
+    inversion = "2"
+    tetrahedral = "24"
+    octahedral = "48"
+    icosahedral = "120"
+    space_group = "space-group"
+
+
+def option(metavar: str, text: str) -> Any:
+    """One that takes a value, and is named after its parameter."""
+    return typer.Option(metavar=metavar, help=text)
 
 
 _MODEL = typer.Option(
@@ -45,10 +64,34 @@ Device = Annotated[
 ]
 Dtype = Annotated[Precision, typer.Option("--dtype", help="The network's precision.")]
 
+Average = Annotated[
+    Over | None,
+    typer.Option("--average", help="Average over this many orientations, or the space group."),
+]
+D3 = Annotated[bool, typer.Option("--d3", help="Add D3(BJ) dispersion for the model's functional.")]
+D3Functional = Annotated[
+    str | None,
+    typer.Option("--d3-functional", metavar="NAME", help="As --d3, if the model records none."),
+]
+
+Structures = Annotated[Path, typer.Argument(help="Structures, in any format that ASE reads.")]
 XyzOutput = Annotated[
     Path, typer.Option("--output", "-o", help="Extended XYZ; may end in .gz, .bz2 or .xz.")
 ]
-Seed = Annotated[int, typer.Option("--seed", metavar="S", help="Decides every random choice.")]
+_SEED = typer.Option("--seed", metavar="S", help="Decides every random choice.")
+Seed = Annotated[int, _SEED]
+OptionalSeed = Annotated[int | None, _SEED]
+
+Fmax = Annotated[
+    float, typer.Option("--fmax", metavar="eV/Å", help="The largest force that may remain.")
+]
+Cell = Annotated[
+    bool, typer.Option("--cell/--fixed-cell", help="Relax the periodic cell vectors too.")
+]
+Symprec = Annotated[
+    float, typer.Option("--symprec", metavar="Å", help="The tolerance for space groups.")
+]
+Pressure = Annotated[float, typer.Option("--pressure", "-P", metavar="GPA", help="In GPa.")]
 
 EnergyKey = Annotated[
     str | None, typer.Option("--energy-key", metavar="KEY", help="The energy label, in eV.")

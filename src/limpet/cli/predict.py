@@ -1,9 +1,6 @@
 """`limpet predict`."""
 
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from limpet.cli import options
 from limpet.cli.loading import load_potential
@@ -12,7 +9,7 @@ from limpet.evaluation.text import count
 
 
 def predict(
-    file: Annotated[Path, typer.Argument(help="Structures, in any format that ASE reads.")],
+    file: options.Structures,
     output: options.XyzOutput,
     model: options.Model = options.DEFAULT_MODEL,
     head: options.Head = None,

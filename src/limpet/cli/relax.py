@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from limpet.cli import options, simulation_options
-from limpet.cli.loading import load_potential
+from limpet.cli import options
+from limpet.cli.loading import correct, load_potential
 from limpet.cli.progress import progress_bar
 
 
@@ -19,32 +19,26 @@ class Optimizer(StrEnum):
 
 
 def relax(
-    file: Annotated[Path, typer.Argument(help="Structures, in any format that ASE reads.")],
+    file: options.Structures,
     output: options.XyzOutput,
     model: options.Model = options.DEFAULT_MODEL,
-    fmax: Annotated[
-        float, typer.Option(metavar="F", help="The largest force that may remain, in eV/Å.")
-    ] = 0.05,
+    fmax: options.Fmax = 0.05,
     steps: Annotated[int, typer.Option(metavar="N", help="The most for one structure.")] = 500,
-    cell: Annotated[
-        bool, typer.Option("--cell/--fixed-cell", help="Relax the periodic cell vectors too.")
-    ] = True,
+    cell: options.Cell = True,
     hydrostatic: Annotated[
         bool, typer.Option("--hydrostatic", help="Change the cell's size but not its shape.")
     ] = False,
-    pressure: simulation_options.Pressure = 0.0,
+    pressure: options.Pressure = 0.0,
     keep_symmetry: Annotated[
         bool, typer.Option("--keep-symmetry", help="Hold each structure to its space group.")
     ] = False,
-    symprec: Annotated[
-        float, typer.Option(metavar="D", help="The tolerance for space groups, in Å.")
-    ] = 0.01,
+    symprec: options.Symprec = 0.01,
     optimizer: Annotated[
         Optimizer | None, typer.Option(help="By default bfgs, or lbfgs above 100 atoms.")
     ] = None,
-    average: simulation_options.Average = None,
-    d3: simulation_options.D3 = False,
-    d3_functional: simulation_options.D3Functional = None,
+    average: options.Average = None,
+    d3: options.D3 = False,
+    d3_functional: options.D3Functional = None,
     head: options.Head = None,
     direct: options.Direct = False,
     spin: options.Spin = None,
@@ -77,7 +71,7 @@ def relax(
     }
     Settings(**settings)
     potential = load_potential(model, head, direct, device, dtype, spin)
-    potential = simulation_options.correct(potential, average, d3, d3_functional)
+    potential = correct(potential, average, d3, d3_functional)
     with progress_bar("structures", lambda: count_structures(file)) as progress:
         summary = relax_file(file, output, potential, progress=progress, **settings)
     problems = _print_results(output)

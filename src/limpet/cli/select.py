@@ -7,7 +7,7 @@ import typer
 
 from limpet.cli import options
 from limpet.cli.loading import load_potential
-from limpet.cli.progress import progress_bar
+from limpet.cli.progress import share_bar
 
 LISTED = 10
 
@@ -32,15 +32,13 @@ def select(
     import numpy as np
 
     from limpet.datasets import selection
-    from limpet.datasets.copying import stem
     from limpet.evaluation import text
+    from limpet.io.compression import plain_stem
 
-    output = output or Path(f"{stem(pool)}.selected.xyz")
+    output = output or Path(f"{plain_stem(pool)}.selected.xyz")
     potential = load_potential(model, head, False, device, dtype, spin)
-    with progress_bar("%", lambda: 100) as show:
-        result = selection.select(
-            pool, potential, count, output, rest=rest, progress=lambda done: show(int(100 * done))
-        )
+    with share_bar() as progress:
+        result = selection.select(pool, potential, count, output, rest=rest, progress=progress)
     sigmas = 1000 * result.sigmas
     chosen, everything = (text.number(np.median(x)) for x in (sigmas[result.frames], sigmas))
     first = ", ".join(map(str, result.frames[:LISTED])) + (", ..." if count > LISTED else "")

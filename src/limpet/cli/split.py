@@ -11,7 +11,7 @@ from limpet.cli.progress import progress_bar
 
 
 def split(
-    file: Annotated[Path, typer.Argument(help="Structures, in any format that ASE reads.")],
+    file: options.Structures,
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the parts.")
     ],

@@ -1,21 +1,14 @@
 """`limpet train`."""
 
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from limpet.cli import options
-from limpet.cli.progress import progress_bar
+from limpet.cli.progress import say, share_bar
 from limpet.errors import LimpetError
-
-
-class Size(StrEnum):
-    tiny = "tiny"
-    xs = "xs"
-    s = "s"
 
 
 class Tune(StrEnum):
@@ -36,7 +29,9 @@ def train(
     replay: Annotated[
         Path | None, typer.Option(help="Labelled frames of the old domain, against forgetting.")
     ] = None,
-    size: Annotated[Size | None, typer.Option(help="By default, by the amount of data.")] = None,
+    size: Annotated[
+        options.Size | None, typer.Option(help="By default, by the amount of data.")
+    ] = None,
     spin: Annotated[
         bool | None,
         typer.Option("--spin/--no-spin", help="Learn how the energy depends on the site moments."),
@@ -47,7 +42,7 @@ def train(
         Path | None, typer.Option("--val", help="Validation frames; else a tenth is held out.")
     ] = None,
     theory: options.DataTheory = None,
-    seed: Annotated[int | None, typer.Option(help="For every random choice; 0 by default.")] = None,
+    seed: options.OptionalSeed = None,
     device: options.Device = None,
     energy_key: options.EnergyKey = None,
     forces_key: options.ForcesKey = None,
@@ -76,6 +71,5 @@ def train(
     if output is None and not run.is_config_file(file):
         raise LimpetError("name the model to write, as in -o model.safetensors")
     data = file if run.is_config_file(file) else of_data | {"path": file}
-    with progress_bar("%", lambda: 100) as show:
-        report = partial(print, flush=True)
-        run.train(data, output, report=report, progress=lambda x: show(int(100 * x)), **settings)
+    with share_bar() as progress:
+        run.train(data, output, report=say, progress=progress, **settings)

@@ -8,9 +8,9 @@ import numpy as np
 from ase import Atoms
 from scipy.spatial.transform import Rotation
 
-from limpet.corrections.base import Corrected, numbered
+from limpet.corrections.base import Corrected
 from limpet.corrections.symmetry import Symmetry, find_symmetry, site_means
-from limpet.errors import LimpetError, StructureError
+from limpet.errors import LimpetError, StructureError, numbered
 from limpet.potential import Potential
 from limpet.prediction import ENSEMBLE_EXTRAS, Floats, Prediction
 

@@ -1,12 +1,10 @@
 """A potential that changes the predictions of another."""
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from ase import Atoms
 
-from limpet.errors import StructureError
 from limpet.potential import Potential
 from limpet.prediction import Prediction
 
@@ -41,12 +39,3 @@ class Corrected(Potential):
 
     def _corrected(self, structures: list[Atoms], extras: tuple[str, ...]) -> list[Prediction]:
         raise NotImplementedError
-
-
-@contextmanager
-def numbered(index: int) -> Iterator[None]:
-    """Say which structure a fault belongs to."""
-    try:
-        yield
-    except StructureError as error:
-        raise StructureError(error.cause, index) from None

@@ -9,9 +9,9 @@ from ase import Atoms, units
 from ase.geometry import minkowski_reduce
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from limpet.corrections.base import Corrected, numbered
+from limpet.corrections.base import Corrected
 from limpet.corrections.symmetry import padded_cell
-from limpet.errors import ModelError, StructureError, require
+from limpet.errors import ModelError, StructureError, numbered, require
 from limpet.potential import Potential
 from limpet.prediction import Prediction
 

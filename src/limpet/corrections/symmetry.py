@@ -1,6 +1,5 @@
 """A structure's space group, as far as its magnetic moments allow, and how it moves the atoms."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ from ase import Atoms
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
+from limpet.corrections.spglib_calls import ask_spglib
 from limpet.errors import StructureError
 from limpet.graph.geometry import Floats, Geometry, volumes
 from limpet.graph.search import completed
@@ -158,13 +158,6 @@ def _collinear(moments: Floats, tolerance: float) -> Floats | None:
 
 
 def _spglib(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    with warnings.catch_warnings():
-        # A failure is None or an exception, by spglib's version, and it warns of that change.
-        warnings.simplefilter("ignore", DeprecationWarning)
-        try:
-            found = function(*arguments, **options)
-        except spglib.SpglibError:
-            found = None
-    if found is None:
+    if (found := ask_spglib(function, *arguments, **options)) is None:
         raise StructureError("spglib finds no space group for it; do some atoms overlap?")
     return found

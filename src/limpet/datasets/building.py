@@ -12,7 +12,6 @@ from ase import Atoms
 from limpet.datasets import split_report
 from limpet.datasets.assignment import PARTS
 from limpet.datasets.cleaning import clean
-from limpet.datasets.copying import stem
 from limpet.datasets.features import frame_identity, model_files
 from limpet.datasets.generation import generate
 from limpet.datasets.preliminary import training_config
@@ -22,6 +21,7 @@ from limpet.datasets.steps import Steps, check_folder, open_steps
 from limpet.errors import LimpetError
 from limpet.evaluation.scoring import evaluate
 from limpet.evaluation.text import count, printable
+from limpet.io.compression import plain_stem
 from limpet.io.structures import count_structures, read_structures, structure_format
 from limpet.io.xyz_output import write_structures
 from limpet.labelling.run import choose_method, label
@@ -158,7 +158,7 @@ class _Builder:
         entries = [
             [x.model_dump(exclude={"parents", "made"}) for x in e.chain()] for e in recipe.generate
         ]
-        settings = [recipe.elements, recipe.seed, entries, list(map(stem, recipe.structures))]
+        settings = [recipe.elements, recipe.seed, entries, list(map(plain_stem, recipe.structures))]
         self._run("generate", work, settings, self._inputs["generate"], [self._structures])
 
     def _generated(self) -> Iterator[Atoms]:
@@ -176,7 +176,7 @@ class _Builder:
                     repeats += 1
                     continue
                 seen.add(key)
-                subset = str(atoms.info.setdefault("subset", stem(Path(name))))
+                subset = str(atoms.info.setdefault("subset", plain_stem(Path(name))))
                 atoms.info["frame_id"] = numbers[subset]
                 numbers[subset] += 1
                 yield atoms

@@ -9,8 +9,13 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from limpet.evaluation import html
-from limpet.evaluation.plots import _decades, _for_log_axis
-from limpet.evaluation.text import columns, count, number, printable
+from limpet.evaluation.figures import (
+    GREY,
+    decades,
+    for_log_axis,
+    new_figure,
+)
+from limpet.evaluation.text import Table, columns, count, number, printable
 from limpet.graph.geometry import Floats
 
 LISTED = 50  # rejected frames in the HTML report
@@ -69,7 +74,7 @@ class Cleaning:
             row[:] = row[0] + 1, row[1] + passed, row[2] + kept
         return counts
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
+    def table(self) -> Table:
         counts, width = self.counts, 3 if self.model else 2
         rows = [*counts.items(), ("all", np.sum(list(counts.values()), axis=0).tolist())]
         cells = [[name, *(f"{n:,}" for n in row[:width])] for name, row in rows]
@@ -109,13 +114,13 @@ class Cleaning:
     def figure(self) -> Figure:
         """Each frame's energy error against its sigma, with the rejected ones circled."""
         judged = np.isfinite(self.errors)
-        x, y = (_for_log_axis(1000 * np.abs(v[judged])) for v in (self.spreads, self.errors))
+        x, y = (for_log_axis(1000 * np.abs(v[judged])) for v in (self.spreads, self.errors))
         out, many = self.by_llpr[judged], judged.sum() > 5000
-        figure = Figure(figsize=(6, 4.8), layout="constrained", facecolor="white")
-        axes = figure.add_subplot(xscale="log", yscale="log", xlim=_decades(x))
+        figure = new_figure(6, 4.8)
+        axes = figure.add_subplot(xscale="log", yscale="log", xlim=decades(x))
         axes.set(xlabel="predicted σ (meV/atom)", ylabel="absolute energy error (meV/atom)")
         axes.spines[["top", "right"]].set_visible(False)
-        grey = {"color": "#6b7480", "alpha": 0.3 if many else 0.6, "linewidths": 0}
+        grey = {"color": GREY, "alpha": 0.3 if many else 0.6, "linewidths": 0}
         red = {"facecolors": "none", "edgecolors": "#c62828", "linewidths": 0.8}
         looks: list[tuple[Any, str, int, Any]] = [
             (~out, "kept", 10, grey),

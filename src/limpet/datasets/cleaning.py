@@ -1,6 +1,5 @@
 """Cleaning a labelled data set as section II.3 of the MAD-1.5 paper does."""
 
-import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -13,22 +12,23 @@ import numpy as np
 
 from limpet.datasets import outliers
 from limpet.datasets.clean_report import Cleaning, as_html
-from limpet.datasets.copying import check_outputs, stem, texts_of, with_keys, write_copies
-from limpet.datasets.features import as_potential, featurize, model_files
+from limpet.datasets.copying import check_outputs, texts_of, with_keys, write_copies
+from limpet.datasets.features import featurize, model_files
 from limpet.datasets.preliminary import train_preliminary, training_config
 from limpet.datasets.steps import check_folder, open_steps
 from limpet.datasets.survey import NO_SUBSET
 from limpet.errors import LimpetError
-from limpet.evaluation.scores import write_text
 from limpet.evaluation.text import count, number
 from limpet.evaluation.theory import find_theory, same_functional
 from limpet.graph.geometry import Floats
+from limpet.io.atomic import write_json, write_text
+from limpet.io.compression import plain_stem
 from limpet.io.dataset import Dataset, open_dataset
 from limpet.io.labels import ATOMIZATION, LabelKeys
 from limpet.io.resumable import file_stamp
 from limpet.io.structures import frame_error, read_frames, read_structures, structure_format
 from limpet.network.spin import MODES
-from limpet.potential import Potential, load
+from limpet.potential import Potential, as_potential, load
 from limpet.training.sources import Frames
 
 MAX_FORCE, SIGMAS = 100.0, 3.0  # eV/Å; the paper's
@@ -63,8 +63,8 @@ def clean(
     the mode that judges the frames. `progress` gets the share done.
     """
     source, output, keys = Path(source), Path(output), keys or LabelKeys()
-    rejected = Path(rejected or output.parent / f"{stem(output)}.rejected.xyz")
-    folder = output.parent / f"{stem(output)}.cleaning"
+    rejected = Path(rejected or output.parent / f"{plain_stem(output)}.rejected.xyz")
+    folder = output.parent / f"{plain_stem(output)}.cleaning"
     check_settings(max_force, sigmas, llpr, model, training, spin)
     config = training_config(training or {}, "training options", spin)
     structure_format(source)
@@ -128,7 +128,7 @@ def clean(
         write_copies(
             {output: texts_of(source, result.kept), rejected: _marked(result)}, source, stamp
         )
-        write_text(folder / SUMMARY, json.dumps(result.to_dict(), indent=1) + "\n", [source])
+        write_json(folder / SUMMARY, result.to_dict(), [source])
         write_text(folder / REPORT, as_html(result), [source])
     return result
 

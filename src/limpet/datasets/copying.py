@@ -9,18 +9,13 @@ from typing import Any
 
 from limpet.errors import LimpetError
 from limpet.io.atomic import atomic_path
-from limpet.io.compression import compress, plain_name
+from limpet.io.compression import compress
 from limpet.io.resumable import file_stamp
 from limpet.io.xyz import parse_frame
 from limpet.io.xyz_output import check_xyz_output, frame_texts
 from limpet.io.xyz_writer import format_frame
 
 _CHUNK_FRAMES = 200
-
-
-def stem(path: Path) -> str:
-    """ "a" for a.xyz.gz."""
-    return Path(plain_name(path)).stem
 
 
 def check_outputs(outputs: list[Path], inputs: list[Path]) -> None:

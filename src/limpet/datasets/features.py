@@ -10,21 +10,13 @@ from ase import Atoms
 from numpy.typing import NDArray
 
 from limpet.checkpoints import hub
-from limpet.errors import LimpetError, StructureError
+from limpet.errors import StructureError
 from limpet.graph.geometry import Floats
 from limpet.io.frame import Frame
 from limpet.io.identity import identity
 from limpet.io.moments import find_moments, for_spin
 from limpet.io.structures import frame_error
-from limpet.potential import Potential, load
-
-
-def as_potential(model: Any, spin: str | None = None) -> Potential:
-    if not isinstance(model, Potential):
-        return load(model, spin=spin)
-    if spin not in (None, model.spin):
-        raise LimpetError(f"the model was not loaded with spin={spin!r}")
-    return model
+from limpet.potential import Potential
 
 
 def frame_identity(name: str | Path, number: int, atoms: Atoms) -> bytes:

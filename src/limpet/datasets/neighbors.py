@@ -23,11 +23,9 @@ def find_neighbors(atoms: Atoms, radius: float) -> Neighbors:
     from limpet.graph.search import find_pairs
 
     found = find_pairs(atoms.positions, atoms.cell.array, atoms.pbc, radius)
-    lattice = found.basis @ atoms.cell.array
-    points = atoms.positions - found.wraps @ lattice
+    one_way = found.vectors(atoms.positions, atoms.cell.array)
     first, second = np.concatenate([found.pairs, found.pairs[:, ::-1]]).T
-    vectors = points[second] - points[first]
-    vectors += np.concatenate([found.shifts, -found.shifts]) @ lattice
+    vectors = np.concatenate([one_way, -one_way])
     distances = np.linalg.norm(vectors, axis=1)
     # Nearest first. Ties go by direction, since the search's own order may depend on its threads.
     order = np.lexsort([*vectors.round(6).T, distances.round(6), first])

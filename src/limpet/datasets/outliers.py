@@ -6,7 +6,7 @@ from scipy.sparse import csr_array
 
 from limpet.graph.geometry import Floats
 from limpet.network.llpr import LLPR
-from limpet.training.calibration import _fit
+from limpet.training.calibration import fit_llpr
 from limpet.training.sources import Frames
 
 GROSS = 10.0  # sigmas; larger errors are left out of the calibration
@@ -45,7 +45,7 @@ def calibrated_sigmas(features: NDArray[np.float32], errors: Floats) -> Floats:
     used[np.linspace(0, len(used) - 1, min(len(used), _CALIBRATION_FRAMES)).astype(int)] = True
     for _ in range(10):
         rows = features[used].astype(float)
-        llpr = LLPR(_fit(np.asarray(covariance), rows, errors[used], members=0, seed=0))
+        llpr = LLPR(fit_llpr(np.asarray(covariance), rows, errors[used], members=0, seed=0))
         gross = np.abs(errors[used]) > GROSS * llpr.atomic_sigma(rows)
         if not gross.any():
             break

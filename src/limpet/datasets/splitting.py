@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ import numpy as np
 from limpet.datasets.assignment import PARTS, TRAIN, UNDECIDED, assign, find_groups
 from limpet.datasets.survey import NO_SUBSET, Record, survey
 from limpet.errors import LimpetError
-from limpet.io.atomic import atomic_path, check_output
-from limpet.io.compression import plain_name
+from limpet.io.atomic import atomic_path, check_output_folder
+from limpet.io.compression import plain_stem
 from limpet.io.resumable import file_stamp
 from limpet.io.structures import structure_format
 from limpet.io.xyz_output import frame_texts
@@ -171,18 +171,12 @@ def _shares(fractions: Sequence[float]) -> list[float]:
 
 def _targets(folder: Path, paths: list[Path], inputs: list[Path]) -> list[list[Path]]:
     """Each file's three outputs, checked before any work is done."""
-    prefixes = ["", *(f"{Path(plain_name(path)).stem}-" for path in paths[1:])]
+    prefixes = ["", *(f"{plain_stem(path)}-" for path in paths[1:])]
     for prefix, times in Counter(prefixes).items():
         if times > 1:
             raise LimpetError(f"two files of --also would write {prefix}train.xyz; rename one")
     targets = [[folder / f"{prefix}{part}.xyz" for part in PARTS] for prefix in prefixes]
-    if folder.is_dir():
-        for target in (folder / SUMMARY, *(path for row in targets for path in row)):
-            check_output(target, inputs)
-    elif folder.exists():
-        raise LimpetError(f"cannot write into {folder}: it is not a folder")
-    else:
-        check_output(folder)
+    check_output_folder(folder, chain([folder / SUMMARY], *targets), inputs)
     return targets
 
 

@@ -2,18 +2,15 @@
 
 import hashlib
 import json
-import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from limpet.errors import LimpetError
-from limpet.io.atomic import atomic_path, check_output
+from limpet.io.atomic import check_output_folder, write_json
 from limpet.io.dataset import _content_digest
-
-if sys.platform != "win32":
-    import fcntl
+from limpet.io.locks import lock
 
 FORMAT_VERSION = 1
 RECORD, LOCK = "steps.json", ".lock"
@@ -61,20 +58,13 @@ class Steps:
         return True
 
     def _save(self) -> None:
-        state = {"format_version": FORMAT_VERSION, "done": self._done}
-        with atomic_path(self._record) as temporary:
-            temporary.write_text(json.dumps(state, indent=1) + "\n", encoding="utf-8")
+        write_json(self._record, {"format_version": FORMAT_VERSION, "done": self._done})
 
 
 def check_folder(folder: Path) -> None:
     """Raise unless the folder can be made, is empty, or is one of ours."""
-    if not folder.exists():
-        check_output(folder)
-    elif not folder.is_dir():
-        raise LimpetError(f"cannot write into {folder}: it is not a folder")
-    elif not (folder / RECORD).exists() and any(
-        not path.name.startswith(".") for path in folder.iterdir()
-    ):
+    check_output_folder(folder)
+    if not (folder / RECORD).exists() and any(folder.glob("[!.]*")):
         raise LimpetError(f"cannot write into {folder}: it holds files that limpet did not make")
 
 
@@ -83,11 +73,7 @@ def open_steps(folder: Path) -> Iterator[Steps]:
     """Make the folder, and keep other runs out of it."""
     check_folder(folder)
     folder.mkdir(exist_ok=True)
-    with (folder / LOCK).open("ab") as lock:
-        if sys.platform != "win32":
-            with suppress(OSError):  # some cluster file systems have no locks
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise LimpetError(f"cannot write into {folder}: another run does") from None
+    with (folder / LOCK).open("ab") as file:
+        if not lock(file):
+            raise LimpetError(f"cannot write into {folder}: another run does")
         yield Steps(folder / RECORD)

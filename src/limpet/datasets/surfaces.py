@@ -1,7 +1,6 @@
 """Slabs cut from a crystal along its low-index planes."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from itertools import product
 
@@ -9,6 +8,8 @@ import numpy as np
 import spglib
 from ase import Atoms
 from ase.build import surface
+
+from limpet.corrections.spglib_calls import ask_spglib
 
 SYMMETRY_TOLERANCE = 1e-3  # Å
 
@@ -49,11 +50,5 @@ def _planes(parent: Atoms, largest: int) -> np.ndarray:
 
 def _rotations(parent: Atoms) -> np.ndarray:
     cell = parent.cell.array.tolist(), parent.get_scaled_positions().tolist(), list(parent.numbers)
-    with warnings.catch_warnings():
-        # A failure is None or an exception, by spglib's version, and it warns of that change.
-        warnings.simplefilter("ignore", DeprecationWarning)
-        try:
-            symmetry = spglib.get_symmetry(cell, symprec=SYMMETRY_TOLERANCE)
-        except spglib.SpglibError:
-            symmetry = None
+    symmetry = ask_spglib(spglib.get_symmetry, cell, symprec=SYMMETRY_TOLERANCE)
     return np.unique(symmetry["rotations"], axis=0) if symmetry else np.eye(3, dtype=int)[None]

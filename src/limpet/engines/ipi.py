@@ -17,7 +17,7 @@ from ase.data import atomic_numbers
 from limpet.engines.ipi_batching import Batcher, load_simulation
 from limpet.engines.ipi_driver import MODEL_OPTIONS, Driver, decode, prepare, read_template
 from limpet.engines.ipi_input import Input
-from limpet.errors import LimpetError, StructureError
+from limpet.errors import LimpetError, StructureError, one_line
 from limpet.evaluators.indices import CONDITION_KEYS
 from limpet.potential import load
 
@@ -55,8 +55,7 @@ def run(
     except SystemExit:
         raise LimpetError(f"{path}: i-PI gave up, for the reason printed above") from None
     except _INPUT_FAULTS as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:400]
-        raise LimpetError(f"{path}: i-PI failed ({cause})") from error
+        raise LimpetError(f"{path}: i-PI failed ({one_line(error)})") from error
     return int(simulation.step)
 
 

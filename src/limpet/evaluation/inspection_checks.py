@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from ase.data import chemical_symbols, covalent_radii
+from ase.data import chemical_symbols
 
 from limpet.errors import StructureError
+from limpet.graph.contacts import closest_contact
 from limpet.graph.geometry import MAX_COORDINATE, Floats
-from limpet.graph.search import find_pairs
 from limpet.io.frame import Frame
 from limpet.io.labels import Labels
 from limpet.io.stress import UNITS
@@ -24,7 +24,6 @@ KINDS = LABELS, GEOMETRY, FORCE, CONTACT, ENERGY, DUPLICATE, NET_FORCE, STRESS =
 )
 
 MAX_FORCE = 100.0  # eV/Å, on one atom
-CONTACT_FRACTION = 0.5  # of the sum of two covalent radii
 MAX_NET_FORCE = 0.1  # eV/Å, plus
 NET_FORCE_FRACTION = 0.01  # of the root of the summed squares of the forces
 # Stress times the volume per atom is an energy, which bonds keep to a few eV. Even 1,000 GPa give
@@ -77,21 +76,8 @@ def _closest_contact(frame: Frame) -> str | None:
         raise StructureError("there are no atoms")
     if not all(np.abs(x).max() <= MAX_COORDINATE for x in (frame.positions, frame.cell)):
         raise StructureError(f"a coordinate is NaN, infinite or over {MAX_COORDINATE:g} Å")
-    limits = CONTACT_FRACTION * covalent_radii[frame.numbers]
-    found = find_pairs(frame.positions, frame.cell, frame.pbc, 2 * float(limits.max()))
-    if not len(found.pairs):
-        return None
-    lattice = found.basis @ frame.cell
-    points = frame.positions - found.wraps @ lattice
-    first, second = found.pairs.T
-    distances = np.linalg.norm(points[second] - points[first] + found.shifts @ lattice, axis=1)
-    fractions = distances / (limits[first] + limits[second])
-    if fractions[pair := fractions.argmin()] >= 1:
-        return None
-    low, high = sorted(found.pairs[pair])
-    if low == high:
-        return f"atom {_atom(frame, low)} is {distances[pair]:.2f} Å from its own image"
-    return f"atoms {_atom(frame, low)} and {_atom(frame, high)} are {distances[pair]:.2f} Å apart"
+    contact = closest_contact(frame)
+    return contact.text if contact else None
 
 
 def _atom(frame: Frame, index: int | np.integer) -> str:

@@ -25,6 +25,12 @@ class Found:
     basis: Floats  # (3, 3) whole numbers; the rows of open axes are zero
     wraps: Floats  # (atoms, 3) whole numbers: the lattice vectors that wrapping takes off
 
+    def vectors(self, positions: Floats, cell: Floats) -> Floats:
+        """(pairs, 3), from the first atom to the second, in the structure that was searched."""
+        lattice = self.basis @ cell
+        points, (first, second) = positions - self.wraps @ lattice, self.pairs.T
+        return points[second] - points[first] + self.shifts @ lattice
+
 
 def completed(lattice: Floats, periodic: NDArray[np.bool_]) -> Floats:
     """The periodic vectors, with perpendicular unit vectors along the open axes."""

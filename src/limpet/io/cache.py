@@ -2,16 +2,13 @@
 
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from limpet.errors import LimpetError
-
-if sys.platform != "win32":
-    import fcntl
+from limpet.io.locks import lock
 
 MAX_BYTES = 10 * 2**30
 MAX_FILES = 100
@@ -35,13 +32,11 @@ def building(entry: Path) -> Iterator[None]:
 
     The lock only saves work. Entries appear by renaming, so it is safe to build one twice.
     """
-    lock = entry.with_suffix(".lock")
+    lock_file = entry.with_suffix(".lock")
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with lock.open("ab") as file:
-            if sys.platform != "win32":
-                with suppress(OSError):  # some cluster file systems have no locks
-                    fcntl.flock(file, fcntl.LOCK_EX)
+        with lock_file.open("ab") as file:
+            lock(file, wait=True)
             yield
     except OSError as error:
         raise LimpetError(
@@ -50,7 +45,7 @@ def building(entry: Path) -> Iterator[None]:
         ) from error
     finally:
         with suppress(OSError):
-            lock.unlink()
+            lock_file.unlink()
     _prune(entry.parent)
 
 

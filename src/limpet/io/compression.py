@@ -24,6 +24,11 @@ def plain_name(path: Path) -> str:
     return path.stem if path.suffix.lower() in (*_CODECS, _ZSTANDARD) else path.name
 
 
+def plain_stem(path: Path) -> str:
+    """The name without its format's suffix either: a.xyz.gz gives "a"."""
+    return Path(plain_name(path)).stem
+
+
 def is_archive(path: Path) -> bool:
     """A compressed tar file. It reads as the XYZ files in it, one after the other."""
     return plain_name(path) != path.name and plain_name(path).lower().endswith(".tar")

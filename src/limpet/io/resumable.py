@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -10,9 +9,7 @@ from typing import Any, Self
 from limpet.errors import LimpetError
 from limpet.io.atomic import atomic_path, check_output
 from limpet.io.compression import compress
-
-if sys.platform != "win32":
-    import fcntl
+from limpet.io.locks import lock
 
 
 def file_stamp(path: Path) -> list[Any]:
@@ -42,7 +39,8 @@ class ResumableOutput:
         check_output(self.path)
         self._file = self.partial.open("ab")
         try:
-            self._lock()
+            if not lock(self._file):
+                raise LimpetError(f"cannot write {self.path}: another run is writing it")
             self.frames, size = self._recorded()
             if not self.frames:
                 self.record.unlink(missing_ok=True)
@@ -81,12 +79,3 @@ class ResumableOutput:
             if state["job"] == self._job and state["bytes"] <= self.partial.stat().st_size:
                 return state["frames"], state["bytes"]
         return 0, 0
-
-    def _lock(self) -> None:
-        if sys.platform != "win32":
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise LimpetError(f"cannot write {self.path}: another run is writing it") from None
-            except OSError:
-                pass  # some cluster file systems have no locks

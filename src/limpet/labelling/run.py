@@ -17,7 +17,7 @@ from ase.data import ground_state_magnetic_moments
 
 from limpet.errors import LimpetError, StructureError
 from limpet.evaluation.text import count
-from limpet.io.compression import plain_name
+from limpet.io.compression import plain_stem
 from limpet.io.elements import list_elements
 from limpet.io.structures import frame_error, read_structures
 from limpet.io.xyz_output import check_xyz_output, write_structures
@@ -76,7 +76,7 @@ def label(
     """
     _check_options(workers, scheduler, timeout)
     output, structures = Path(output), _Input(source)
-    failures_file = output.with_name(f"{Path(plain_name(output)).stem}.failed.xyz")
+    failures_file = output.with_name(f"{plain_stem(output)}.failed.xyz")
     chosen = choose_method(method, settings)
     for path in (output, failures_file):
         check_xyz_output(path, [*structures.paths, *chosen.paths])

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -11,11 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from limpet.io.atomic import atomic_path
+from limpet.io.atomic import write_text
+from limpet.io.locks import lock
 from limpet.labelling.jobs import Job, Limits, Method, Outcome
-
-if sys.platform != "win32":
-    import fcntl
 
 FORMAT = 1
 
@@ -36,8 +33,8 @@ class Store:
         return None
 
     def save(self, key: str, outcome: Outcome) -> None:
-        with atomic_path(self.root / f"{key}.json") as temporary:
-            temporary.write_text(json.dumps({"format": FORMAT, "outcome": vars(outcome)}))
+        record = {"format": FORMAT, "outcome": vars(outcome)}
+        write_text(self.root / f"{key}.json", json.dumps(record))
 
     def forget(self, key: str) -> None:
         (self.root / f"{key}.json").unlink(missing_ok=True)
@@ -85,7 +82,5 @@ def checked(outcome: Outcome, job: Job) -> Outcome:
 def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / ".lock").open("a") as file:
-        if sys.platform != "win32":
-            with suppress(OSError):  # some cluster file systems have no locks
-                fcntl.flock(file, fcntl.LOCK_EX)
+        lock(file, wait=True)
         yield

@@ -1,9 +1,8 @@
 """A crystal's primitive cell, its magnetic sites, and how its symmetry moves them."""
 
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import spglib
@@ -12,6 +11,7 @@ from ase.data import chemical_symbols
 from ase.geometry import minkowski_reduce
 from numpy.typing import NDArray
 
+from limpet.corrections.spglib_calls import ask_spglib
 from limpet.errors import LimpetError, ModelError, StructureError
 from limpet.graph.geometry import Geometry, volumes
 from limpet.io.elements import list_elements, parse_elements
@@ -109,16 +109,6 @@ class Crystal:
             symbol if len(firsts[symbol]) == 1 else f"{symbol}{firsts[symbol].index(orbit) + 1}"
             for symbol, orbit in zip(symbols, orbits, strict=True)
         ]
-
-
-def ask_spglib(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """None if it fails. spglib may raise instead, by its version, and warns of that change."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
-        try:
-            return function(*arguments, **options)
-        except spglib.SpglibError:
-            return None
 
 
 def seed_sizes(

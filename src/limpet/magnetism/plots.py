@@ -1,4 +1,4 @@
-"""The figures of orderings and exchange. They are made without pyplot, which keeps global state."""
+"""The figures of orderings and exchange."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,6 +6,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from limpet.evaluation.figures import (
+    BLUE,
+    GREY,
+    ORANGE,
+    decorate,
+    new_figure,
+)
 from limpet.magnetism.mean_field import temperatures
 from limpet.magnetism.monte_carlo import MonteCarlo
 
@@ -13,21 +20,20 @@ if TYPE_CHECKING:
     from limpet.magnetism.exchange import Exchange
     from limpet.magnetism.ranking import Ranking
 
-_BLUE, _GREY, _ORANGE = "#1f66ad", "#6b7480", "#d9730d"
-_HOLLOW: dict[str, Any] = {"color": _GREY, "markerfacecolor": "none"}
+_HOLLOW: dict[str, Any] = {"color": GREY, "markerfacecolor": "none"}
 _SHOWN = 21  # orderings
 _NAMED = 12  # shells
 
 
 def ranking_figure(ranking: "Ranking") -> Figure:
     names = [ordering.name for ordering in ranking.orderings[:_SHOWN]]
-    figure = Figure(figsize=(11, max(3.7, 1.2 + 0.21 * len(names))), layout="constrained")
+    figure = new_figure(11, max(3.7, 1.2 + 0.21 * len(names)))
     ladder, spread = figure.subplots(1, 2, width_ratios=(3, 2))
-    _style(ladder, "The lowest orderings", "energy above the first (meV/atom)", "")
+    decorate(ladder, "The lowest orderings", "energy above the first (meV/atom)", "")
     for stage, label, style in (
         ("heisenberg", "Heisenberg", {"marker": "o", "markersize": 9, **_HOLLOW}),
-        ("unrelaxed", "unrelaxed", {"marker": "o", "markersize": 5, "color": _BLUE}),
-        ("relaxed", "relaxed", {"marker": "D", "markersize": 4, "color": _ORANGE}),
+        ("unrelaxed", "unrelaxed", {"marker": "o", "markersize": 5, "color": BLUE}),
+        ("relaxed", "relaxed", {"marker": "D", "markersize": 4, "color": ORANGE}),
     ):
         energies = np.array(ranking.above_best(stage)[:_SHOWN], np.float64)
         if not np.isnan(energies).all():
@@ -39,9 +45,9 @@ def ranking_figure(ranking: "Ranking") -> Figure:
     ladder.legend(fontsize=9, edgecolor="none")
 
     title = f"All {len(ranking.screened):,} orderings"
-    _style(spread, title, "Heisenberg energy above the first (meV/atom)", "orderings")
+    decorate(spread, title, "Heisenberg energy above the first (meV/atom)", "orderings")
     energies = (1e3 * (ranking.screened - ranking.best.heisenberg)).round(6)
-    spread.hist(energies, bins=40, color=_BLUE, log=len(energies) > 200)
+    spread.hist(energies, bins=40, color=BLUE, log=len(energies) > 200)
     if len(energies) <= 200:
         spread.locator_params(axis="y", integer=True)
     return figure
@@ -49,7 +55,7 @@ def ranking_figure(ranking: "Ranking") -> Figure:
 
 def exchange_figure(exchange: "Exchange") -> Figure:
     run = exchange.monte_carlo
-    figure = Figure(figsize=(11, 7.2 if run else 3.7), layout="constrained")
+    figure = new_figure(11, 7.2 if run else 3.7)
     panels = figure.subplot_mosaic("jjffkk;ooohhh" if run else "jfk")
     _couplings(panels["j"], exchange)
     _fit(panels["f"], exchange)
@@ -60,12 +66,12 @@ def exchange_figure(exchange: "Exchange") -> Figure:
 
 
 def _couplings(axes: Axes, exchange: "Exchange") -> None:
-    _style(axes, "Exchange", "distance (Å)", "J (meV; above 0 is antiferromagnetic)")
+    decorate(axes, "Exchange", "distance (Å)", "J (meV; above 0 is antiferromagnetic)")
     shells = exchange.shells
     distances, values = [shell.distance for shell in shells], [shell.j for shell in shells]
-    axes.axhline(0, color=_GREY, linewidth=0.8)
-    axes.vlines(distances, 0, values, color=_BLUE, linewidth=1)
-    axes.plot(distances, values, "o", color=_BLUE, markersize=5, label="fitted")
+    axes.axhline(0, color=GREY, linewidth=0.8)
+    axes.vlines(distances, 0, values, color=BLUE, linewidth=1)
+    axes.plot(distances, values, "o", color=BLUE, markersize=5, label="fitted")
     fixed = [shell.j_fixed for shell in shells]
     axes.plot(distances, fixed, "o", markersize=9, label="at fixed |m|", **_HOLLOW)
     for shell in shells if len(shells) <= _NAMED else ():
@@ -76,31 +82,31 @@ def _couplings(axes: Axes, exchange: "Exchange") -> None:
 
 
 def _fit(axes: Axes, exchange: "Exchange") -> None:
-    _style(axes, "Orderings of the fit", "full model (meV/atom)", "Heisenberg (meV/atom)")
+    decorate(axes, "Orderings of the fit", "full model (meV/atom)", "Heisenberg (meV/atom)")
     mapping = exchange.mapping
     full, fitted, unfitted = (
         1e3 * (energies - mapping.energies.min())
         for energies in (mapping.energies, mapping.fitted, mapping.unfitted)
     )
-    axes.axline((0, 0), slope=1, color=_GREY, linewidth=0.8)
-    axes.plot(full, fitted, "o", color=_BLUE, markersize=5, label="fitted")
+    axes.axline((0, 0), slope=1, color=GREY, linewidth=0.8)
+    axes.plot(full, fitted, "o", color=BLUE, markersize=5, label="fitted")
     axes.plot(full, unfitted, "o", markersize=9, label="at fixed |m|", **_HOLLOW)
     axes.legend(fontsize=9, edgecolor="none")
 
 
 def _mean_field(axes: Axes, exchange: "Exchange") -> None:
     field = exchange.mean_field
-    _style(axes, "Mean field", "wavevector", "ordering temperature (K)")
+    decorate(axes, "Mean field", "wavevector", "ordering temperature (K)")
     path = exchange.crystal.atoms.cell.bandpath(npoints=200)
     places, ticks, names = path.get_linear_kpoint_axis()
-    axes.plot(places, temperatures(exchange.heisenberg, path.kpts), color=_BLUE)
+    axes.plot(places, temperatures(exchange.heisenberg, path.kpts), color=BLUE)
     labels: dict[float, list[str]] = {}  # two names stand where the path jumps
     for tick, name in zip(ticks, names, strict=True):
         labels.setdefault(tick, []).append(name.replace("G", "Γ"))
     axes.set_xticks(list(labels), ["\n".join(names) for names in labels.values()], fontsize=8)
     axes.grid(axis="x", color="#e8ebef")
     label = f"{field.temperature:.0f} K at {field.k}"
-    axes.axhline(field.temperature, color=_ORANGE, linewidth=1, linestyle="--", label=label)
+    axes.axhline(field.temperature, color=ORANGE, linewidth=1, linestyle="--", label=label)
     low, high = axes.get_ylim()
     axes.set(xlim=(0, places[-1]), ylim=(low, high + 0.12 * (high - low)))
     axes.legend(fontsize=9, frameon=False, loc="upper right", borderaxespad=0)
@@ -111,18 +117,11 @@ def _monte_carlo(order: Axes, heat: Axes, run: MonteCarlo) -> None:
         (order, run.order, "order parameter"),
         (heat, run.specific_heat, "specific heat ($k_B$ per spin)"),
     ):
-        _style(axes, "Monte Carlo", "temperature (K)", label)
-        for spins, curve, colour in zip(run.spins, values.T, (_GREY, _BLUE), strict=True):
+        decorate(axes, "Monte Carlo", "temperature (K)", label)
+        for spins, curve, colour in zip(run.spins, values.T, (GREY, BLUE), strict=True):
             axes.plot(run.temperatures, curve, ".-", color=colour, label=f"{spins:,} spins")
         if run.temperature:
             label = f"{run.temperature:.0f} K"
-            axes.axvline(run.temperature, color=_ORANGE, linewidth=1, linestyle="--", label=label)
+            axes.axvline(run.temperature, color=ORANGE, linewidth=1, linestyle="--", label=label)
         axes.set_ylim(bottom=0)
         axes.legend(fontsize=9, edgecolor="none")
-
-
-def _style(axes: Axes, title: str, x_label: str, y_label: str) -> None:
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.set_title(title, fontsize=11, loc="left")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.tick_params(labelsize=9)

@@ -7,8 +7,13 @@ from matplotlib.figure import Figure
 
 from limpet import __version__
 from limpet.evaluation import html
+from limpet.evaluation.figures import (
+    BLUE,
+    GREY,
+    panel,
+    scatter,
+)
 from limpet.evaluation.metrics import MEV, Floats
-from limpet.evaluation.plots import _BLUE, _GREY, _panel, _scatter
 from limpet.evaluation.text import number
 from limpet.protocols.mag188_result import QUOTED, READING, SHIFT, Material, Result
 
@@ -41,8 +46,8 @@ def render(result: Result) -> str:
 def _error_figures(result: Result) -> Iterator[str]:
     sample = result.sample
     errors = MEV * (sample.energies - [state.energy_per_atom for state in sample.states])
-    figure, axes = _panel("SAMPLE: raw energies", "model − DFT (meV/atom)", "endpoints")
-    axes.hist(errors.round(3), bins=40, color=_BLUE)
+    figure, axes = panel("SAMPLE: raw energies", "model − DFT (meV/atom)", "endpoints")
+    axes.hist(errors.round(3), bins=40, color=BLUE)
     axes.locator_params(nbins=5)
     yield html.figure(figure, "Histogram of the energy errors")
     if sample.force_mae is not None:
@@ -56,9 +61,9 @@ def _ranking(materials: list[Material]) -> Iterator[str]:
     dft = np.concatenate([MEV * (m.ranking.dft[1:] - m.ranking.dft[0]) for m in materials])
     model = np.concatenate([MEV * (m.ranking.model[1:] - m.ranking.model[0]) for m in materials])
     gaps = _parity("Levels above the DFT ground state", "meV/atom", dft, model)
-    gaps.axes[0].axhline(0, color=_GREY, linewidth=0.8, linestyle=":", zorder=0)
-    figure, axes = _panel("Order of the levels", "Spearman correlation", "materials")
-    axes.hist([m.ranking.spearman for m in materials], 21, range=(-1.05, 1.05), color=_BLUE)
+    gaps.axes[0].axhline(0, color=GREY, linewidth=0.8, linestyle=":", zorder=0)
+    figure, axes = panel("Order of the levels", "Spearman correlation", "materials")
+    axes.hist([m.ranking.spearman for m in materials], 21, range=(-1.05, 1.05), color=BLUE)
     axes.locator_params("y", integer=True)
     yield html.figure(gaps, "Energy gaps") + html.figure(figure, "Spearman correlations")
 
@@ -110,8 +115,8 @@ def _worst(result: Result) -> Iterator[str]:
 
 
 def _parity(title: str, unit: str, labels: Floats, predictions: Floats) -> Figure:
-    figure, axes = _panel(title, f"DFT ({unit})", f"model ({unit})")
-    _scatter(axes, labels, predictions)
-    axes.axline((0, 0), slope=1, color=_GREY, linewidth=0.8, zorder=0)
+    figure, axes = panel(title, f"DFT ({unit})", f"model ({unit})")
+    scatter(axes, labels, predictions)
+    axes.axline((0, 0), slope=1, color=GREY, linewidth=0.8, zorder=0)
     axes.locator_params(nbins=5)
     return figure

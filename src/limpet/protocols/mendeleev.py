@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 from ase import Atoms
-from ase.data import chemical_symbols
 
 from limpet.engines.ipi_driver import prepare
 from limpet.errors import LimpetError, StructureError
 from limpet.evaluation.scores import Scores
 from limpet.evaluation.scoring import evaluate
 from limpet.evaluation.text import count
-from limpet.io.elements import parse_elements
+from limpet.io.elements import list_elements, parse_elements
 from limpet.io.labels import LabelFinder, LabelKeys
 from limpet.io.structures import frame_error, read_structures
 from limpet.io.xyz_output import write_structures
@@ -115,18 +114,14 @@ def _lacking(predictor: Predictor, numbers: Iterable[int]) -> list[int]:
     return sorted(set(numbers) - set(potential.model.elements_of(potential.head_name)))
 
 
-def _symbols(numbers: Iterable[int]) -> str:
-    return ", ".join(chemical_symbols[number] for number in numbers)
-
-
 def _numbers(predictor: Predictor, elements: str | Iterable[str] | None) -> list[int]:
     table = set(range(1, ELEMENTS + 1))
     if elements is None:
         numbers = table.difference(_lacking(predictor, table))
     elif beyond := (numbers := set(parse_elements(elements))) - table:
-        raise LimpetError(f"the test covers H to No, not {_symbols(sorted(beyond))}")
+        raise LimpetError(f"the test covers H to No, not {list_elements(beyond)}")
     if lacking := _lacking(predictor, numbers):
-        raise LimpetError(f"{predictor.tags['model']} was not trained on {_symbols(lacking)}")
+        raise LimpetError(f"{predictor.tags['model']} was not trained on {list_elements(lacking)}")
     if len(numbers) < 2:
         raise LimpetError("the test needs at least two elements")
     return sorted(numbers)
@@ -157,7 +152,7 @@ def _score(
         lacking = _lacking(predictor, (z for *_, atoms in places for z in atoms.numbers.tolist()))
         warnings.append(
             f"{len(places) - len(usable)} of {count(len(places), 'DFT frame')} cannot be scored: "
-            f"{predictor.tags['model']} was not trained on {_symbols(lacking)}"
+            f"{predictor.tags['model']} was not trained on {list_elements(lacking)}"
         )
     if not usable:
         return None, warnings

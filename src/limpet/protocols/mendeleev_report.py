@@ -11,6 +11,9 @@ from matplotlib.figure import Figure
 
 from limpet.datasets.radii import COVALENT
 from limpet.evaluation import html, plots
+from limpet.evaluation.figures import (
+    new_figure,
+)
 from limpet.protocols.mendeleev_clusters import BOX, centred, fragments
 from limpet.protocols.mendeleev_result import Result
 
@@ -47,7 +50,7 @@ def render(result: Result) -> str:
 
 
 def traces(result: Result) -> Figure:
-    figure = Figure(figsize=(11, 4.2), layout="constrained", facecolor="white")
+    figure = new_figure(11, 4.2)
     axes = figure.add_subplot(xlabel="time (ps)", ylabel="potential energy (eV)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.ticklabel_format(useOffset=False)
@@ -65,7 +68,7 @@ def traces(result: Result) -> Figure:
 
 
 def clusters(result: Result) -> Figure:
-    figure = Figure(figsize=(11, 3.9), layout="constrained", facecolor="white")
+    figure = new_figure(11, 3.9)
     cold, hot = (f"{temperature:.0f} K" for temperature in result.temperatures[[0, -1]])
     views = {
         f"{cold}, start": result.initial[0],

@@ -10,11 +10,12 @@ from ase import Atoms
 
 from limpet import __version__
 from limpet.evaluation.metrics import MEV
-from limpet.evaluation.scores import Scores, as_text, write_json, write_text
-from limpet.evaluation.text import count, number
+from limpet.evaluation.scores import Scores
+from limpet.evaluation.text import Table, as_text, count, number
+from limpet.graph.contacts import CLOSE
+from limpet.io.atomic import write_json, write_text
 from limpet.prediction import Floats
 from limpet.protocols.mendeleev_clusters import NOBLE_GASES, fragments
-from limpet.simulation.contacts import CLOSE
 
 # Section III.4 of the MAD-1.5 paper, and the authors' input.
 ELEMENTS, REPLICAS, STEPS, TIMESTEP = 102, 16, 200_000, 0.5
@@ -160,7 +161,7 @@ class Result:
             for n, temperature in enumerate(self.temperatures)
         ]
 
-    def table(self) -> tuple[list[str], list[list[str]]]:
+    def table(self) -> Table:
         header = ["target\nK", "kinetic\nK", "energy change\nmeV/atom", "swaps\ntried"]
         header += ["swaps\naccepted", "exchanges\nwith next", "left the cluster"]
         return header, [
@@ -230,12 +231,12 @@ class Result:
         }
 
     def write_json(self, path: str | Path) -> None:
-        write_json(path, self.to_dict(), [])
+        write_json(path, self.to_dict())
 
     def write_report(self, path: str | Path) -> None:
         from limpet.protocols.mendeleev_report import render  # Matplotlib is slow to import
 
-        write_text(path, render(self), [])
+        write_text(path, render(self))
 
 
 def _kept(atoms: Atoms) -> float:

@@ -12,7 +12,7 @@ from limpet.calculator import Calculator
 from limpet.errors import StructureError
 from limpet.evaluation.sources import CalculatorSource
 from limpet.io.predictions import PREFIX, attach
-from limpet.potential import Potential, load
+from limpet.potential import Potential, as_potential
 from limpet.prediction import Prediction
 
 # Keys that belong to one geometry, and would pass for the labels of a moved one.
@@ -32,7 +32,7 @@ class Predictor:
             self._source, self.potential = CalculatorSource(model), None
             self.tags: dict[str, Any] = {"model": self._source.name}
         else:
-            self._source = self.potential = model if isinstance(model, Potential) else load(model)
+            self._source = self.potential = as_potential(model)
             self.tags = self.potential.tags
         self.spin = self.potential.spin if self.potential else None
         self.sees_moments = self.potential is None or self.spin is not None

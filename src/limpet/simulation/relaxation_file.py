@@ -1,7 +1,7 @@
 """Relaxing a file of structures, in bounded memory, so that a killed run can continue."""
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -10,10 +10,9 @@ from typing import Any
 from ase import Atoms
 
 from limpet import __version__
-from limpet.corrections.base import numbered
 from limpet.errors import LimpetError, StructureError
 from limpet.io.atomic import check_output
-from limpet.io.moments import for_spin
+from limpet.io.moments import each_for_spin
 from limpet.io.predictions import Summary
 from limpet.io.resumable import ResumableOutput, file_stamp
 from limpet.io.structures import frame_error, read_structures
@@ -61,7 +60,8 @@ def relax_file(
         pool, texts = Pool(predictor, checked, reused), list[str]()
         progress(reused)
         try:
-            with closing(_structures(source, reused, predictor.spin)) as structures:
+            with closing(read_structures(source, reused)) as frames:
+                structures = each_for_spin(frames, predictor.spin, reused)
                 for finished in pool.rounds(structures, _places(geometries, job)):
                     texts += [format_frame(_frame(r, predictor, checked)) for r in finished]
                     progress(pool.finished)
@@ -77,14 +77,6 @@ def relax_file(
         result.finish()
         geometries.unlink(missing_ok=True)
     return Summary(result.frames, reused)
-
-
-def _structures(source: Path, start: int, spin: str | None) -> Generator[Atoms, None, None]:
-    with closing(read_structures(source, start)) as structures:
-        for index, atoms in enumerate(structures, start):
-            with numbered(index):
-                prepared = for_spin(atoms, spin)
-            yield prepared
 
 
 def _places(path: Path, job: dict[str, Any]) -> dict[int, dict[str, Any]]:

@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
 from limpet.errors import LimpetError
-from limpet.io.atomic import atomic_path, check_output
+from limpet.io.atomic import check_output_folder, write_text
+from limpet.io.locks import lock
 from limpet.simulation.state import load_state, save_state
-
-if sys.platform != "win32":
-    import fcntl
 
 STATE, TRAJECTORY, FINAL = "state.npz", "trajectory.xyz", "final.xyz"
 
@@ -31,11 +29,9 @@ DYNAMICS = Layout((LOG, TRAJECTORY), (FINAL, UNCERTAIN, PLOTS, SUMMARY))
 
 def check_folder(folder: Path, layout: Layout, inputs: Sequence[Path] = ()) -> None:
     """Raise unless a run can start or continue there."""
-    if folder.exists() and not folder.is_dir():
-        raise LimpetError(f"cannot write into {folder}: it is not a folder")
-    names = (STATE, *layout.logs, *layout.results)
-    for path in [folder / name for name in names] if folder.exists() else [folder]:
-        check_output(path, inputs)
+    files = [folder / name for name in (STATE, *layout.logs, *layout.results)]
+    check_output_folder(folder, files, inputs)
+    for path in files:
         if path.exists() and not (folder / STATE).exists():
             raise LimpetError(
                 f"{path} exists, with no {STATE} to continue from; use another folder"
@@ -91,20 +87,15 @@ class RunFolder:
         if sys.platform != "win32":
             descriptor = os.open(self.path, os.O_RDONLY)
             stack.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise LimpetError(f"another run is writing into {self.path}") from None
-            except OSError:
-                pass  # some cluster file systems have no locks
+            if not lock(descriptor):
+                raise LimpetError(f"another run is writing into {self.path}")
 
     def append(self, name: str, text: str) -> None:
         self._files[name].write(text.encode(errors="replace"))
         self._files[name].flush()
 
     def write(self, name: str, text: str) -> None:
-        with atomic_path(self.path / name) as temporary:
-            temporary.write_text(text, encoding="utf-8", errors="replace")
+        write_text(self.path / name, text)
 
     def mark(self, state: dict[str, Any]) -> None:
         """Note, in memory, a point from which the run could continue."""

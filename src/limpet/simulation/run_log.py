@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from ase import units
 
+from limpet.graph.contacts import CLOSE
 from limpet.io.atomic import atomic_path
 from limpet.prediction import Floats
-from limpet.simulation.contacts import CLOSE
 from limpet.simulation.integrators import Motion
 
 Log = dict[str, Floats]
@@ -78,11 +78,11 @@ def statistics(log: Log) -> dict[str, Any]:
 
 def plot(log: Log, targets: dict[str, float], title: str, path: Path) -> None:
     """A panel for each quantity, with a line at its target."""
-    from matplotlib.figure import Figure  # slow to import
+    from limpet.evaluation.figures import BLUE, ORANGE, decorate, new_figure  # slow to import
 
     names = [name for name in QUANTITIES if name in log and np.isfinite(log[name]).any()]
     rows = (len(names) + 1) // 2
-    figure = Figure(figsize=(11, 0.5 + 2.3 * rows), layout="constrained", facecolor="white")
+    figure = new_figure(11, 0.5 + 2.3 * rows)
     figure.suptitle(title, fontsize=11, parse_math=False, wrap=True)
     for place, name in enumerate(names, 1):
         (heading, unit), values = QUANTITIES[name], log[name]
@@ -90,15 +90,13 @@ def plot(log: Log, targets: dict[str, float], title: str, path: Path) -> None:
             heading, unit, values = f"{heading}, change", "meV/atom", 1000 * (values - values[0])
         elif name == "uncertainty_eV_per_atom":
             unit, values = "meV/atom", 1000 * values
-        axes = figure.add_subplot(rows, 2, place, xlabel="time (ps)", ylabel=unit)
-        axes.set_title(heading, fontsize=11, loc="left")
-        axes.spines[["top", "right"]].set_visible(False)
+        axes = decorate(figure.add_subplot(rows, 2, place), heading, "time (ps)", unit)
         axes.ticklabel_format(useOffset=False)
         marker = "." if len(values) < 20 else ""
-        axes.plot(*_thinned(log["time_ps"], values), color="#1f66ad", linewidth=0.9, marker=marker)
+        axes.plot(*_thinned(log["time_ps"], values), color=BLUE, linewidth=0.9, marker=marker)
         line = CLOSE if name == "closest_contact" else targets.get(name)
         if line is not None:
-            axes.axhline(line, color="#d9730d", linewidth=0.9, linestyle="--")
+            axes.axhline(line, color=ORANGE, linewidth=0.9, linestyle="--")
     with atomic_path(path) as temporary:
         figure.savefig(temporary, format="png", dpi=110, metadata={"Software": None})
 

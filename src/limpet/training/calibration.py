@@ -44,7 +44,7 @@ def fit_uncertainty(
     """`train` needs no labels. `validation` pairs held-out structures with their true energies."""
     potential = load(model, device=device, head=head)
     features, residuals = _held_out(potential, validation)
-    return _fit(_covariance(potential, train), features, residuals, members, seed)
+    return fit_llpr(_covariance(potential, train), features, residuals, members, seed)
 
 
 def calibrate(
@@ -96,7 +96,7 @@ def calibrate(
         covariance = _covariance(potential, each_for_spin(counted(), potential.spin))
     except StructureError as error:
         raise frame_error(str(train), error.index or 0, error.cause) from None
-    potential.head.uncertainty = _fit(covariance, features, residuals, members, seed)
+    potential.head.uncertainty = fit_llpr(covariance, features, residuals, members, seed)
     save_model(potential.model, output)
     report(f"Calibrated on {len(labelled):,} frames; median error {1000 * per_atom:.1f} meV/atom")
     report(f"Wrote {output}")
@@ -132,9 +132,10 @@ def _covariance(potential: Potential, train: Iterable[Atoms]) -> Floats:
     return total
 
 
-def _fit(
+def fit_llpr(
     covariance: Floats, features: Floats, residuals: Floats, members: int, seed: int
 ) -> Uncertainty:
+    """From the training features' covariance, and held-out features with their energy errors."""
     values, vectors = np.linalg.eigh(covariance)
     regularizers = _REGULARIZERS * values[-1]
     # (frames, regularisers): sigma before its multiplier
