@@ -12,6 +12,7 @@ import pytest
 from ase import Atoms
 from ase.build import bulk, molecule
 from commands import exit_status
+from spinning import spin_model
 
 import limpet
 from limpet.io.predictions import CHUNK_ATOMS
@@ -129,3 +130,14 @@ def test_demo():
     assert good.returncode == 0 and "silicon" in good.stdout, good.stderr
     bad = subprocess.run([*command, "absent.ckpt"], capture_output=True, text=True)
     assert bad.returncode == 1 and "absent.ckpt" in bad.stderr and "Traceback" not in bad.stderr
+
+
+def test_a_fault_in_the_moments_names_its_own_frame(run, tmp_path):
+    frames = [bulk("Ni") for _ in range(3)]
+    for atoms in frames:
+        atoms.arrays["dft_magmoms"] = np.zeros(1)
+    frames[2].arrays["ref_magmoms"] = np.ones(1)
+    ase.io.write(tmp_path / "ni.xyz", frames)
+    words = ["-m", spin_model(tmp_path / "spin.safetensors"), "-o", tmp_path / "ni-out.xyz"]
+    status, _, err = run("predict", tmp_path / "ni.xyz", *words)
+    assert status == 1 and "frame 2: the site moments" in err

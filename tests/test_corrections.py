@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ase import Atoms
-from ase.build import bulk, fcc111
+from ase.build import bulk, fcc111, molecule
 from ase.calculators.calculator import PropertyNotImplementedError
 from ase.calculators.fd import calculate_numerical_forces, calculate_numerical_stress
 from ase.stress import voigt_6_to_full_3x3_stress
@@ -283,3 +283,11 @@ def test_silicons_phonons_keep_their_degeneracies():
     kept = optical(limpet.Calculator("starter", average=silicon))
     assert np.ptp(kept) < 2e-3 < np.ptp(optical(limpet.Calculator("starter"))) / 10
     assert 10 < kept.mean() < 17  # THz
+
+
+def test_scores_and_copies_say_what_the_model_was(starter):
+    atoms = molecule("H2O")
+    atoms.info["REF_energy"] = -14.0
+    scores = limpet.evaluate([atoms], corrected(starter, average=2))
+    assert scores.model_details == ("averaged over 2 orientations",)
+    assert pickle.loads(pickle.dumps(starter)).tags == starter.tags

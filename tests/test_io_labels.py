@@ -8,8 +8,9 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 
 from limpet import LimpetError, StructureError
-from limpet.io.labels import LabelFinder, LabelKeys, stress_disagreement
+from limpet.io.labels import LabelFinder, LabelKeys
 from limpet.io.moments import find_moments
+from limpet.io.stress import stress_disagreement
 from limpet.io.structures import read_structures
 
 ENERGY = -30480254.6805628

@@ -12,7 +12,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from limpet.corrections import corrected
 from limpet.errors import StructureError
-from limpet.evaluators.indices import CONDITION_KEYS
+from limpet.io.frame import STATE_KEYS
 from limpet.potential import ModelSource, load
 from limpet.prediction import ENSEMBLE_EXTRAS, EXTRAS, Floats
 
@@ -109,4 +109,4 @@ def _state(atoms: Atoms) -> list[Any]:
     """All that a prediction depends on."""
     moments = atoms.arrays.get("initial_magmoms", np.empty(0))
     arrays = (atoms.numbers, atoms.positions, atoms.cell.array, atoms.pbc, moments)
-    return [array.tobytes() for array in arrays] + [repr(atoms.info.get(k)) for k in CONDITION_KEYS]
+    return [array.tobytes() for array in arrays] + [repr(atoms.info.get(k)) for k in STATE_KEYS]

@@ -47,7 +47,7 @@ def find_cached(release: Release) -> Path | None:
     """The file of a release if it is on this machine. Touches no network."""
     # Any snapshot will do, since the version is in the file's name. huggingface_hub's own look-up
     # is slow to import and sees only the latest snapshot.
-    snapshots = _hub_cache() / f"models--{REPOSITORY.replace('/', '--')}" / "snapshots"
+    snapshots = hub_cache() / f"models--{REPOSITORY.replace('/', '--')}" / "snapshots"
     by_hand = models_folder() / release.filename
     if _is_file(by_hand):
         return by_hand
@@ -67,22 +67,27 @@ def download(release: Release) -> Path:
     try:
         # The download retries for many seconds when there is no network; this asks only once.
         get_hf_file_metadata(url, timeout=PROBE_SECONDS)
-        return Path(hf_hub_download(REPOSITORY, filename, cache_dir=_hub_cache()))
-    except errors.EntryNotFoundError as error:
-        if isinstance(error, errors.HfHubHTTPError):
-            known = ", ".join(PUBLISHED[release.name].versions) or "none"
-            raise ModelError(
-                f"{release.label} is not on the hub: there is no {url} (known versions: {known})"
-            ) from error
-        raise _unavailable(release, url, "the connection failed") from error
-    except errors.OfflineModeIsEnabled as error:
-        raise _unavailable(release, url, "HF_HUB_OFFLINE is set") from error
-    except errors.HfHubHTTPError as error:
-        cause = f"the server answered {error.response.status_code}"
-        raise _unavailable(release, url, cause) from error
-    except Exception as error:  # the HTTP library's errors have no base class in common with these
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise _unavailable(release, url, cause) from error
+        return Path(hf_hub_download(REPOSITORY, filename, cache_dir=hub_cache()))
+    except errors.RemoteEntryNotFoundError as error:
+        known = ", ".join(PUBLISHED[release.name].versions) or "none"
+        raise ModelError(
+            f"{release.label} is not on the hub: there is no {url} (known versions: {known})"
+        ) from error
+    except Exception as error:  # the HTTP library's errors have no base class in common
+        raise _unavailable(release, url, why_not_fetched(error)) from error
+
+
+def why_not_fetched(error: Exception) -> str:
+    """A few words on an error of huggingface_hub."""
+    from huggingface_hub import errors
+
+    wrapped = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
+    fault = wrapped or error
+    if isinstance(fault, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set"
+    if isinstance(fault, errors.HfHubHTTPError):
+        return f"the server answered {fault.response.status_code}"
+    return str(fault).partition("\n")[0] or type(fault).__name__
 
 
 def _unavailable(release: Release, url: str, cause: str) -> ModelError:
@@ -99,7 +104,7 @@ def _not_found(text: str) -> str:
     return f"{text!r} is neither a file nor a published model; {suggest(text)}"
 
 
-def _hub_cache() -> Path:
+def hub_cache() -> Path:
     """The folder that huggingface_hub documents as its cache."""
     home = _folder("HF_HOME") or _user_cache() / "huggingface"
     return _folder("HF_HUB_CACHE") or _folder("HUGGINGFACE_HUB_CACHE") or home / "hub"

@@ -22,6 +22,7 @@ def describe(error: ValidationError) -> str:
     for problem in error.errors(include_input=False)[:5]:
         field = ".".join(map(str, problem["loc"]))
         cause = "unknown" if problem["type"] == "extra_forbidden" else problem["msg"]
+        cause = cause.removeprefix("Value error, ")
         problems.append(f"{field!r}: {cause}" if field else cause)
     return "; ".join(problems)
 

@@ -89,7 +89,8 @@ def find_symmetry(
     )
     lattice, sites = cell[:2]
     if len(first) < len(atoms):
-        lattice = np.linalg.solve((box @ np.linalg.inv(found.primitive_lattice)).round(), box)
+        multiples = (box @ np.linalg.inv(found.primitive_lattice)).round()
+        lattice = np.asarray(np.linalg.solve(multiples, box), dtype=np.float64)
         points = atoms.positions @ np.linalg.inv(lattice)
         misses = points - points[first][site_of_atom]
         sites = points[first] + site_means(misses - misses.round(), site_of_atom)

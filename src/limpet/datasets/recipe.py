@@ -210,7 +210,7 @@ def read_recipe(
         try:
             return Recipe.model_validate(options, context={"folder": path.parent if path else ""})
         except ValidationError as error:
-            raise LimpetError(describe(error).replace("Value error, ", "")) from None
+            raise LimpetError(describe(error)) from None
 
 
 def _parse(path: Path) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 
 from limpet.errors import LimpetError
 from limpet.io.atomic import check_output_folder, write_json
-from limpet.io.dataset import _content_digest
 from limpet.io.locks import lock
+from limpet.io.resumable import content_digest
 
 FORMAT_VERSION = 1
 RECORD, LOCK = "steps.json", ".lock"
@@ -44,9 +44,7 @@ class Steps:
         Inputs count by their content, so a folder may move, and an output that the user has edited
         stays and is what the later steps see.
         """
-        job = json.dumps(
-            [settings, list(map(_content_digest, inputs))], sort_keys=True, default=str
-        )
+        job = json.dumps([settings, list(map(content_digest, inputs))], sort_keys=True, default=str)
         digest = hashlib.sha256(job.encode()).hexdigest()
         if self._done.get(name) == digest and all(path.exists() for path in outputs):
             return False

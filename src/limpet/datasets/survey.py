@@ -12,8 +12,7 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from limpet.errors import StructureError
-from limpet.io.dataset import STATE_KEYS
-from limpet.io.frame import Frame
+from limpet.io.frame import STATE_KEYS, Frame
 from limpet.io.identity import geometry_identity, identity
 from limpet.io.moments import find_moments
 from limpet.io.structures import frame_error, read_frames

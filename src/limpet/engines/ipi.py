@@ -18,7 +18,7 @@ from limpet.engines.ipi_batching import Batcher, load_simulation
 from limpet.engines.ipi_driver import MODEL_OPTIONS, Driver, decode, prepare, read_template
 from limpet.engines.ipi_input import Input
 from limpet.errors import LimpetError, StructureError, one_line
-from limpet.evaluators.indices import CONDITION_KEYS
+from limpet.io.frame import STATE_KEYS
 from limpet.potential import load
 
 # i-PI raises all of these for faults in its input.
@@ -149,7 +149,7 @@ def _number(label: str) -> int:
 def _conditions(driver: Driver) -> str:
     atoms, spinless = driver.template, driver.potential and not driver.potential.spin
     moments = [] if spinless else atoms.get_initial_magnetic_moments().tolist()
-    states = [atoms.info.get(key) for key in CONDITION_KEYS]
+    states = [atoms.info.get(key) for key in STATE_KEYS]
     return repr([atoms.pbc.tolist(), moments, states])
 
 

@@ -10,10 +10,9 @@ from ase.data import chemical_symbols
 from limpet.errors import StructureError
 from limpet.graph.geometry import Integers
 from limpet.io.elements import list_elements
+from limpet.io.frame import STATE_KEYS
 from limpet.kernels.ops import Index
 from limpet.network.model import Model
-
-CONDITION_KEYS = ("charge", "spin_multiplicity", "spin")  # of `atoms.info`
 
 
 class Indexer:
@@ -54,7 +53,7 @@ class Indexer:
             return int(float(value)) - lowest
 
         hypers = self._model.hypers
-        keys = [key for key in CONDITION_KEYS[1:] if key in atoms.info] or ["spin"]
+        keys = [key for key in STATE_KEYS[1:] if key in atoms.info] or ["spin"]
         multiplicities = {whole(key, 1, 1, hypers.max_spin_multiplicity) for key in keys}
         if len(multiplicities) > 1:
             raise StructureError("its spin_multiplicity and its spin disagree", index)

@@ -22,13 +22,11 @@ from limpet.errors import LimpetError, StructureError
 from limpet.io import cache
 from limpet.io.atomic import atomic_path
 from limpet.io.columns import Contents, join_columns, map_columns, view_columns
-from limpet.io.frame import Frame
+from limpet.io.frame import STATE_KEYS, Frame
 from limpet.io.labels import Floats, LabelFinder, LabelKeys, Labels
 from limpet.io.moments import find_moments
-from limpet.io.resumable import file_stamp
+from limpet.io.resumable import content_digest, file_stamp
 from limpet.io.structures import frame_error, read_frames, structure_format
-
-STATE_KEYS = ("charge", "spin_multiplicity", "spin")
 
 _FORMAT = 2  # raise it whenever the same file would give other arrays
 _LAYOUT = {
@@ -118,7 +116,7 @@ def open_dataset(
     path = Path(source)
     settings = [_FORMAT, __version__, ase.__version__, structure_format(path), keys, atomization]
     stamp = file_stamp(path)
-    digest = hashlib.sha256(repr([settings, _content_digest(path)]).encode())
+    digest = hashlib.sha256(repr([settings, content_digest(path)]).encode())
     entry = cache.entry_path(digest.hexdigest())
     if contents := map_columns(entry, _LAYOUT):
         cache.mark_used(entry)
@@ -144,14 +142,6 @@ def _dataset(name: str, contents: Contents) -> Dataset:
     arrays, notes = contents
     facts = {key: notes[key] for key in ("fingerprint", "summary", "energy_kind", "protocols")}
     return Dataset(name, **facts, **arrays)
-
-
-def _content_digest(path: Path) -> str:
-    """Hashing is tens of times quicker than parsing, and unlike a date it cannot be fooled."""
-    if path.is_dir():
-        return repr([(child.name, _content_digest(child)) for child in sorted(path.iterdir())])
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

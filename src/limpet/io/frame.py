@@ -18,6 +18,9 @@ def check_atom_count(count: int) -> None:
         raise LimpetError(f"it has {count:,} atoms; the limit is {MAX_ATOMS:,}")
 
 
+STATE_KEYS = ("charge", "spin_multiplicity", "spin")  # of `atoms.info`: the electronic state
+
+
 class Frame(NamedTuple):
     numbers: NDArray[np.int64]  # (atoms,)
     positions: NDArray[np.float64]  # (atoms, 3)

@@ -4,8 +4,7 @@ import hashlib
 
 import numpy as np
 
-from limpet.io.dataset import STATE_KEYS
-from limpet.io.frame import Frame
+from limpet.io.frame import STATE_KEYS, Frame
 from limpet.io.moments import Moments
 
 

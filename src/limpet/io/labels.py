@@ -13,9 +13,7 @@ from numpy.typing import NDArray
 
 from limpet.errors import LimpetError, StructureError
 from limpet.io.frame import Frame
-from limpet.io.stress import explain_ratio, stress_disagreement
-
-__all__ = ["LabelFinder", "LabelKeys", "Labels", "stress_disagreement"]
+from limpet.io.stress import explain_ratio
 
 Floats = NDArray[np.float64]
 
@@ -147,7 +145,7 @@ class LabelFinder:
         if self._required and not layout:
             keys = [str(key) for store in stores for key in store]
             # A frame whose labels were set aside by the user's choice is merely masked.
-            if not any(pattern.fullmatch(key) for pattern in _PATTERNS.values() for key in keys):
+            if not any(map(is_label_key, keys)):
                 raise LimpetError(
                     f"no energy, forces or stress found; {self._list_keys(keys)}. "
                     "Name them with --energy-key, --forces-key and --stress-key"
@@ -248,6 +246,11 @@ class LabelFinder:
         names = [repr(key) for key in keys if key not in ("numbers", "positions")]
         more = f" and {len(names) - 20} more" if len(names) > 20 else ""
         return f"the keys are {', '.join(names[:20])}{more}" if names else "there are no keys"
+
+
+def is_label_key(key: str) -> bool:
+    """Whether an energy, forces or a stress would be found under it."""
+    return any(pattern.fullmatch(key) for pattern in _PATTERNS.values())
 
 
 def _resolve(keys: LabelKeys) -> dict[str, str | None]:

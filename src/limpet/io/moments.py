@@ -13,7 +13,7 @@ from limpet.io.frame import Frame
 
 Floats = NDArray[np.float64]
 
-_SITES = r"((ref|reference|dft)[_-])?(magmoms|magnetic_moments)([_-](ref|dft))?"
+SITES_PATTERN = r"((ref|reference|dft)[_-])?(magmoms|magnetic_moments)([_-](ref|dft))?"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def find_moments(atoms: Atoms | Frame, key: str | None = None) -> Moments:
     `key` names the site moments, where they are not magmoms, REF_magmoms or the like.
     """
     frame = Frame.of(atoms)
-    pattern = _SITES if key is None else re.escape(key)
+    pattern = SITES_PATTERN if key is None else re.escape(key)
     stored = [*frame.results.items(), *frame.arrays.items()]
     sites = [(name, x) for name, x in stored if re.fullmatch(pattern, str(name), re.IGNORECASE)]
     for name, other in sites[1:]:

@@ -9,14 +9,13 @@ from ase.calculators.calculator import all_properties
 from ase.calculators.singlepoint import SinglePointCalculator
 
 from limpet.evaluation.theory import INFO_KEYS
-from limpet.io.labels import _PATTERNS, ATOMIZATION
-from limpet.io.moments import _SITES
+from limpet.io.labels import ATOMIZATION, is_label_key
+from limpet.io.moments import SITES_PATTERN
 from limpet.io.predictions import PREFIX
 from limpet.labelling.jobs import Job, Method, Outcome
 
 _RESULTS = ("energy", "forces", "stress", "magmoms", "magmom")
 _OURS = ("protocol", "protocol_settings", "program", "n_scf_steps", "failure", "failure_reason")
-_LABELS = (*_PATTERNS.values(), re.compile(_SITES, re.IGNORECASE))
 _STALE = {*all_properties, *INFO_KEYS, *_OURS}
 
 
@@ -68,5 +67,5 @@ def _unlabelled(atoms: Atoms, job: Job) -> Atoms:
 
 
 def _is_stale(key: str) -> bool:
-    is_label = any(pattern.fullmatch(key) for pattern in _LABELS)
+    is_label = is_label_key(key) or bool(re.fullmatch(SITES_PATTERN, key, re.IGNORECASE))
     return is_label or key in _STALE or key.startswith(PREFIX)

@@ -81,7 +81,7 @@ class Settings(BaseModel):
 
             known = f" (the settings are {', '.join(cls.model_fields)})"
             unknown = any(problem["type"] == "extra_forbidden" for problem in error.errors())
-            text = describe(error).replace("Value error, ", "")
+            text = describe(error)
             raise LimpetError(f"settings: {text}{known if unknown else ''}") from None
 
     def details(self) -> dict[str, Any]:

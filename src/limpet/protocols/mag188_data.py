@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from limpet.checkpoints.hub import PROBE_SECONDS, _hub_cache
+from limpet.checkpoints.hub import PROBE_SECONDS, hub_cache, why_not_fetched
 from limpet.errors import LimpetError
 from limpet.io.structures import count_structures, frame_error
 from limpet.magnetism.collection_format import (
@@ -75,7 +75,7 @@ def _endpoints(path: Path) -> list[State]:
 
 def find_cached() -> Path | None:
     """The newest download that has the endpoints. Touches no network."""
-    snapshots = _hub_cache() / f"datasets--{REPOSITORY.replace('/', '--')}" / "snapshots"
+    snapshots = hub_cache() / f"datasets--{REPOSITORY.replace('/', '--')}" / "snapshots"
     try:
         whole = [x for x in snapshots.glob("*") if all((x / name).is_file() for name in _NEEDED)]
         return max(whole, key=lambda path: path.stat().st_mtime, default=None)
@@ -95,22 +95,13 @@ def download() -> Path:
         # The endpoints come last, so that an interrupted download is not taken for a whole one.
         for name in sorted([CHECKSUMS, *FILES], key=_NEEDED.__contains__):
             try:
-                path = hf_hub_download(
-                    REPOSITORY, name, repo_type="dataset", cache_dir=_hub_cache()
-                )
+                path = hf_hub_download(REPOSITORY, name, repo_type="dataset", cache_dir=hub_cache())
                 folders.add(Path(path).parents[name.count("/")])
             except errors.RemoteEntryNotFoundError:
                 if name in _NEEDED:
                     raise
     except Exception as error:  # the HTTP library's errors have no base class in common
-        wrapped = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
-        fault = wrapped or error
-        cause = str(fault).partition("\n")[0] or type(fault).__name__
-        if isinstance(fault, errors.OfflineModeIsEnabled):
-            cause = "HF_HUB_OFFLINE is set"
-        elif isinstance(fault, errors.HfHubHTTPError):
-            cause = f"the server answered {fault.response.status_code}"
-        raise _unavailable(cause) from error
+        raise _unavailable(why_not_fetched(error)) from error
     if len(folders) > 1:
         raise _unavailable("it changed on the hub meanwhile")
     return folders.pop()

@@ -132,7 +132,7 @@ def make_config(options: Mapping[str, Any], origin: str = "training options") ->
     try:
         return Config.model_validate(options)
     except ValidationError as error:
-        raise LimpetError(f"{origin}: {describe(error).replace('Value error, ', '')}") from None
+        raise LimpetError(f"{origin}: {describe(error)}") from None
 
 
 class _Loader(yaml.SafeLoader):
