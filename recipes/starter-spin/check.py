@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 from ase import Atoms
 from ase.build import bulk
+from structures import MATERIALS
 
 import limpet
 from limpet.io.moments import for_spin
 from limpet.io.structures import read_structures
 from limpet.magnetism.exchange import find_exchange
 from limpet.magnetism.orderings import find_orderings
-from structures import MATERIALS
 
 DATA = Path(__file__).parent / "data"
 Energies = dict[str, dict[str, float]]  # meV/atom, by geometry and ordering

@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterator
 from itertools import islice, takewhile
-from typing import IO
+from typing import IO, TextIO, cast
 
 from ase import Atoms
 from ase.io.vasp import read_vasp, read_vasp_xdatcar
@@ -52,5 +52,5 @@ def _header(file: IO[str]) -> str:
 
 def read_outcar(file: IO[str]) -> Iterator[Atoms]:
     # ASE's own reader adds the constraints of whatever POSCAR lies in the same folder.
-    for chunk in outcarchunks(file, header_parser=OutcarHeaderParser()):
+    for chunk in outcarchunks(cast(TextIO, file), header_parser=OutcarHeaderParser()):
         yield chunk.build()
