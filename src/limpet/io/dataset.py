@@ -141,7 +141,8 @@ def open_dataset(
 def _dataset(name: str, contents: Contents) -> Dataset:
     arrays, notes = contents
     facts = {key: notes[key] for key in ("fingerprint", "summary", "energy_kind", "protocols")}
-    return Dataset(name, **facts | arrays)
+    fields: dict[str, Any] = facts | arrays
+    return Dataset(name, **fields)
 
 
 @contextmanager
