@@ -1,7 +1,10 @@
 import pytest
 
 from limpet import LimpetError
+from limpet.datasets.recipe import read_recipe
 from limpet.io.yaml_file import parse_yaml, read_yaml
+from limpet.labelling.settings import read_settings
+from limpet.training.config import read_config
 
 TEXT = "# Å\nxc: PBE\nspin: true\nhubbard_u:\n  Ni: 1e-4\n"
 
@@ -57,3 +60,11 @@ def test_faults_are_named(tmp_path, content, message):
     (tmp_path / "a.yaml").write_bytes(content)
     with pytest.raises(LimpetError, match=f"a.yaml{message}"):
         read_yaml(tmp_path / "a.yaml", "xc: PBE")
+
+
+@pytest.mark.parametrize("read", [read_settings, read_recipe, lambda path: read_config(path, {})])
+def test_every_command_reads_it_alike(tmp_path, read):
+    (tmp_path / "a.yaml").write_text("spin: true\nspin: false\n")
+    with pytest.raises(LimpetError) as caught:
+        read(tmp_path / "a.yaml")
+    assert str(caught.value) == f"{tmp_path / 'a.yaml'}, line 2: the key 'spin' is given twice"

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -23,12 +22,9 @@ from limpet.datasets import cleaning, splitting
 from limpet.datasets.generation import choose
 from limpet.datasets.preliminary import training_config
 from limpet.errors import LimpetError
+from limpet.io.yaml_file import read_yaml
 from limpet.labelling.run import MAX_WORKERS, PROGRAMS
-from limpet.labelling.settings import _Loader as SettingsLoader
 from limpet.training.config import Positive
-from limpet.training.config import _Loader as TrainingLoader
-
-MAX_BYTES = 100_000
 
 
 def _anchored(path: Path, info: ValidationInfo) -> Path:
@@ -193,32 +189,17 @@ def naming(place: str) -> Iterator[None]:
         raise LimpetError(f"{place}: {error}") from error
 
 
-class _RecipeLoader(SettingsLoader, TrainingLoader):
-    """Reads each section as its own command would: no aliases, no repeated keys, and 1e-4."""
-
-
 def read_recipe(
     source: str | os.PathLike[str] | Mapping[str, Any], spin: str | None = None
 ) -> Recipe:
     """Paths in a file count from its folder. No file that the recipe names is opened."""
-    path = None if isinstance(source, Mapping) else Path(source)
+    if isinstance(source, Mapping):
+        path, options = None, source
+    else:
+        path, options = Path(source), read_yaml(Path(source), "label: pyscf")
     with naming(str(path or "the recipe")):
-        options = source if path is None else _parse(path)
-        if not isinstance(options, Mapping):
-            raise LimpetError("expected keys and values, such as `label: pyscf`")
         options = {**options, "spin": spin or options.get("spin")}
         try:
             return Recipe.model_validate(options, context={"folder": path.parent if path else ""})
         except ValidationError as error:
             raise LimpetError(describe(error)) from None
-
-
-def _parse(path: Path) -> Any:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise LimpetError(f"it is no recipe: it has over {MAX_BYTES:,} bytes")
-        return yaml.load(path.read_bytes(), _RecipeLoader)
-    except OSError as error:
-        raise LimpetError(error.strerror) from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise LimpetError(" ".join(str(error).split())) from None

@@ -2,17 +2,16 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-import yaml
 from ase.data import chemical_symbols
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from limpet.errors import LimpetError
+from limpet.io.yaml_file import parse_yaml, read_yaml
 
 
 def _element(symbol: str) -> str:
@@ -155,9 +154,7 @@ class CalculatorSettings(Settings):
 
 def read_settings(path: Path | None, changes: Iterable[str] = ()) -> dict[str, Any]:
     """From a YAML file, and then from words such as `hubbard_u.Ni=6.2`."""
-    values = {} if path is None else _parse(path.read_bytes(), str(path)) or {}
-    if not isinstance(values, dict):
-        raise LimpetError(f"{path}: expected keys and values, such as `xc: PBE`")
+    values = {} if path is None else read_yaml(path, "xc: PBE")
     if path and isinstance(values.get("species_dir"), str):
         values["species_dir"] = path.parent / Path(values["species_dir"]).expanduser()
     for change in changes:
@@ -168,26 +165,5 @@ def read_settings(path: Path | None, changes: Iterable[str] = ()) -> dict[str, A
             holder = holder.setdefault(name, {}) if isinstance(holder, dict) else None
         if not equals or not isinstance(holder, dict):
             raise LimpetError(f"cannot set {change!r}: expected KEY=VALUE, as in xc=PBE")
-        holder[last] = _parse(text, repr(change))
+        holder[last] = parse_yaml(text, repr(change))
     return values
-
-
-class _Loader(yaml.SafeLoader):
-    """Reads 1e-4 as a number, which YAML 1.1 does not."""
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):  # nested, a few of them stand for gigabytes
-            raise yaml.YAMLError("aliases are not supported")
-        return super().compose_node(parent, index)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
-
-
-def _parse(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        raise LimpetError(f"{origin}: {' '.join(str(error).split())}") from None

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from limpet.checkpoints.validation import describe
 from limpet.errors import LimpetError
+from limpet.io.yaml_file import read_yaml
 
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -135,22 +135,9 @@ def make_config(options: Mapping[str, Any], origin: str = "training options") ->
         raise LimpetError(f"{origin}: {describe(error)}") from None
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"the key {repeated[0]!r} is given twice")
-        return super().construct_mapping(node, deep)
-
-
 def read_config(path: Path, overrides: Mapping[str, Any]) -> Config:
     """Paths in the file count from its folder; those in `overrides` are taken as they are."""
-    try:
-        options = yaml.load(path.read_bytes(), _Loader)
-    except yaml.YAMLError as error:
-        raise LimpetError(f"{path}: {' '.join(str(error).split())}") from None
-    if not isinstance(options, dict):
-        raise LimpetError(f"{path}: expected keys and values, such as `data: train.xyz`")
+    options = read_yaml(path, "data: train.xyz")
 
     def anchor(holder: dict[str, Any], *keys: str) -> dict[str, Any]:
         found = (key for key in keys if isinstance(holder.get(key), str))
