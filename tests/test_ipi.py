@@ -309,3 +309,12 @@ def test_ipis_own_program_loads_the_driver(starter):
     with server() as process:
         assert process.wait() == 0, process.stderr.read()
     assert output() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_starting_file_with_a_byte_order_mark_is_named(tmp_path):
+    start, path = tmp_path / "start.xyz", tmp_path / "input.xml"
+    start.write_text("1\n\nH 0 0 0\n", encoding="utf-8-sig")
+    system = f"<system><initialize><file>{start}</file></initialize></system>"
+    path.write_text(f"<simulation>{system}</simulation>", encoding="utf-8-sig")
+    with pytest.raises(limpet.LimpetError, match=r"start\.xyz; save it without a byte-order mark"):
+        run(path, "starter")

@@ -1,6 +1,8 @@
 """A user's i-PI input, edited in memory so that limpet supplies its forces."""
 
+import codecs
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -23,6 +25,8 @@ class Input:
             raise LimpetError(f"not valid XML ({error})") from None
         if self._root.tag != "simulation":
             raise LimpetError(f"an i-PI input begins with <simulation>, not <{self._root.tag}>")
+        for entry in self._root.iterfind(".//initialize/*"):
+            _refuse_mark((entry.text or "").strip())
         self.inner: str | None = None  # the name of the direct force field, if there is one
 
     def __str__(self) -> str:
@@ -88,6 +92,13 @@ class Input:
                         _set(force, "mts_weights", [0, weight])
         for dynamics in all_dynamics:
             _set(dynamics, "nmts", [1, steps])
+
+
+def _refuse_mark(name: str) -> None:
+    """i-PI reads the starting files itself, and its error would name neither file nor cause."""
+    with suppress(OSError), Path(name).open("rb") as file:  # the text may be no file's name
+        if file.read(3) == codecs.BOM_UTF8:
+            raise LimpetError(f"i-PI cannot read {name}; save it without a byte-order mark")
 
 
 def _blank(field: Element) -> None:
