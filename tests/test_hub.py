@@ -1,6 +1,5 @@
 """Published names, the caches, and downloads from a stand-in for the hub on this machine."""
 
-import hashlib
 import os
 import shutil
 import socket
@@ -8,10 +7,11 @@ import subprocess
 import sys
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from hubs import HubHandler
 
 from limpet import ModelError
 from limpet.checkpoints import hub, load_model, save_model
@@ -36,28 +36,14 @@ def put(path):
     return shutil.copyfile(CHECKPOINT, path)
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(HubHandler):
     """Serves pet-mad-xs 1.5.0 and forbids pet-mad-m."""
 
-    def do_HEAD(self):
-        self.server.requests.append(self.path)
+    def answer(self):
         found = self.path == f"{RESOLVE}pet-mad-xs-v1.5.0.ckpt"
         body = CHECKPOINT.read_bytes() if found else b""
         status = 200 if found else 403 if "pet-mad-m" in self.path else 404
-        self.send_response(status)
-        if status == 404:
-            self.send_header("X-Error-Code", "EntryNotFound")
-        self.send_header("X-Repo-Commit", "a" * 40)
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_GET = do_HEAD
-
-    def log_message(self, *arguments):
-        pass
+        return status, body
 
 
 @pytest.fixture

@@ -1,17 +1,17 @@
 """The MAG188 benchmark, on small cases worked out by hand and on a stand-in of its full size."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import numpy as np
 import pytest
 from ase.calculators.calculator import Calculator
 from commands import exit_status
+from hubs import HubHandler
 from magnetic_sets import state, write_checksums, write_full_size, write_set
 from scipy.stats import spearmanr
 from spinning import spin_model
@@ -297,29 +297,15 @@ def test_names_stay_text_in_the_report(tmp_path):
     assert "&lt;b&gt;A" in page and "<b>" not in page and "<i>" not in page
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(HubHandler):
     """Serves the files of one folder as the data set."""
 
-    def do_HEAD(self):
-        self.server.requests.append(self.path)
+    def answer(self):
         name = self.path.removeprefix("/datasets/kairosmaterial/MAG188/resolve/main/")
         body = self.server.files.get(name)
         status = 403 if name in self.server.forbidden else 404 if body is None else 200
         body = body if status == 200 else b""
-        self.send_response(status)
-        if status == 404:
-            self.send_header("X-Error-Code", "EntryNotFound")
-        self.send_header("X-Repo-Commit", "a" * 40)
-        self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    do_GET = do_HEAD
-
-    def log_message(self, *arguments):
-        pass
+        return status, body
 
 
 def test_download_then_cache(small, tmp_path):

@@ -17,7 +17,9 @@ from labelled import QUICK, alloys, write
 import limpet
 from limpet.checkpoints import load_model
 from limpet.cli import main
+from limpet.datasets.recipe import read_recipe
 from limpet.io.dataset import open_dataset
+from limpet.labelling.settings import GpawSettings, read_settings
 from limpet.training import loop
 from limpet.training.batches import Batcher, random_orientations
 from limpet.training.config import read_config
@@ -324,7 +326,12 @@ def test_the_output_never_replaces_the_starting_model(trained, data):
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/**/*.yaml")), ids=lambda path: path.name)
 def test_the_recipes_are_valid(path):
-    assert read_config(path, {}).output.suffix == ".safetensors"
+    if path.parent.name == "datasets":
+        assert read_recipe(path).label
+    elif path.name == "gpaw.yaml":
+        assert GpawSettings.of(read_settings(path)).spin
+    else:
+        assert read_config(path, {}).output.suffix == ".safetensors"
 
 
 def test_schedule_and_orthogonalization():
