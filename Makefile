@@ -31,7 +31,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/.extras: $(VENV)/.installed
-	$(VENV)/bin/python -m pip install -c constraints.txt -e ".[$(EXTRAS)]" phonopy
+	$(VENV)/bin/python -m pip install -c constraints.txt -e ".[$(EXTRAS)]" chemiscope phonopy
 	touch $@
 
 $(VENV)-gpaw/.installed:

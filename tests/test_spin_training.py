@@ -38,7 +38,7 @@ def toy(count, seed, vectors=False):
 
 def test_it_learns_the_ordering_and_the_moments(tmp_path):
     data, output = write(tmp_path / "toy.xyz", toy(40, 0)), tmp_path / "toy.safetensors"
-    options = {"direct": False, "learning_rate": 0.01, "loss": {"energy": 5.0}}
+    options = {"direct": False, "learning_rate": 0.01, "loss": {"energy": 10.0}}
     limpet.train(data, output, spin=True, epochs=40, **options, **QUICK)
     model = load_model(output)
     assert model.spin.typical.tolist() == pytest.approx([0, 1.775], abs=0.08)

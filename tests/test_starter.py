@@ -1,5 +1,8 @@
 """The model that ships inside the package."""
 
+from pathlib import Path
+
+import ase.io
 import numpy as np
 import pytest
 from ase.build import bulk
@@ -44,3 +47,12 @@ def test_a_failed_download_suggests_it_and_never_uses_it(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(limpet.ModelError, match="use the model starter"):
         limpet.load("pet-mad-s")
+
+
+def test_the_spin_model_tells_the_orderings_of_its_own_set_apart():
+    """Frames 0 and 1 are ideal NiO, ferromagnetic and of type II."""
+    frames = ase.io.read(Path(__file__).parents[1] / "recipes/starter-spin/nio-mno.xyz.gz", ":2")
+    parallel, opposite = limpet.load("starter-spin").predict(frames)
+    gap = frames[0].get_potential_energy() - frames[1].get_potential_energy()
+    assert parallel.energy - opposite.energy == pytest.approx(gap, abs=4 * 3e-3)
+    assert opposite.magmoms == pytest.approx(frames[1].get_magnetic_moments(), abs=0.02)

@@ -1,5 +1,4 @@
 # The built-in spin model. Run prepare.py first, then: limpet train starter-spin.yaml
-# For the same network without spins, add: --no-spin -o data/no-spin.safetensors
 output: data/starter-spin.safetensors
 data:
   - path: data/train.xyz
@@ -8,5 +7,8 @@ spin: true
 size: tiny
 zbl: true
 direct: false
-epochs: 200
+epochs: 250
 batch_atoms: 64
+# Short of the third neighbours, which the training orderings cannot tell from the first.
+exchange_cutoff: 5.3
+loss: {energy: 3.0}

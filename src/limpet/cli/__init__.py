@@ -95,6 +95,8 @@ def main(args: Sequence[str] | None = None) -> None:
         _fail(f"error: {error}")
     except OSError as error:
         _fail(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+    except MemoryError:
+        _fail("error: out of memory; this job needs a larger machine, or smaller structures")
     except KeyboardInterrupt:
         _fail("interrupted", INTERRUPTED)
     except SystemExit as stop:
