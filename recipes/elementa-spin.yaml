@@ -5,7 +5,7 @@
 #   hf download kairosmaterial/MAG188 --repo-type dataset --local-dir MAG188
 #   torchrun --nproc-per-node 4 -m limpet train elementa-spin.yaml
 #   limpet benchmark mag188 MAG188 -m pet-omat-s-spin.safetensors --spin given
-from: pet-omat-s@1.0.0
+from: pet-omat-s
 output: pet-omat-s-spin.safetensors
 data:
   - path: ELEMENTA_spin.extxyz.tar.zst  # streamed; it is never unpacked

@@ -1,7 +1,7 @@
 # PET-MAD-1.5-XS, as section III.1 and Table 3 of the MAD-1.5 paper train it. Put the data set's
-# files beside this one, and name the version of PET-OMat that the hub lists:
+# files beside this one. The paper does not say which version of PET-OMat it starts from.
 #
-#   torchrun --nproc-per-node 4 -m limpet train pet-mad-xs.yaml --from pet-omat-xs@X.Y.Z
+#   torchrun --nproc-per-node 4 -m limpet train pet-mad-xs.yaml
 from: pet-omat-xs
 output: pet-mad-xs.safetensors
 data:

@@ -20,7 +20,7 @@ def with_spins(base, strength=0.3):
         name: replace(head, targets=head.targets | {"spin": Target(f"spin{n}", 1 - magnetic / 2)})
         for n, (name, head) in enumerate(base.heads.items())
     }
-    model = replace(base, heads=heads, spin=Spin(5.0, 2 * magnetic, 0 * magnetic + 4))
+    model = replace(base, heads=heads, spin=Spin(5.0, 2 * magnetic, 0 * magnetic, 0 * magnetic + 4))
     drawn = random_weights(model.weight_shapes, seed=1)
     for key, weight in drawn.items():
         if "moment_embedding" in key:

@@ -83,7 +83,7 @@ def test_names():
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("pet-omat-s", "no version of pet-omat-s is pinned"),
+        ("pet-omat-xl", "no version of pet-omat-xl is pinned"),
         ("pet-mad-s@latest", "'latest' is not a version"),
         ("pet-mad-s@../../x", "not a version"),
         ("pet_mad_xs", "did you mean pet-mad-xs"),

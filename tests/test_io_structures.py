@@ -10,6 +10,7 @@ from ase.build import bulk
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 from ase.db import connect
+from ase.spacegroup import Spacegroup
 
 from limpet import LimpetError
 from limpet.io.structures import count_structures, read_structures, structure_format
@@ -346,3 +347,25 @@ def test_real_vasp_outputs_cut_off(shared_data, read, name):
     data = gzip.decompress((shared_data / f"formats/vasp/FeO-relax/{name}.gz").read_bytes())
     with pytest.raises(LimpetError, match=r"frame \d+: the calculation is unfinished"):
         read(data[: len(data) // 2], name)
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_a_cif_without_symmetry_is_ases_without_comparing_all_pairs(
+    tmp_path, monkeypatch, repeated
+):
+    atoms = bulk("NaCl", "rocksalt", a=5.64).repeat(2)
+    atoms.rattle(0.3)
+    if repeated:  # a site, and its image in the next cell
+        atoms += atoms[0]
+        atoms.positions[-1] += atoms.cell[0]
+    path = tmp_path / "salt.cif"
+    atoms.write(path, wrap=False)
+    path.write_text(path.read_text().replace("_chemical_formula_sum", "_note"))
+    expected = ase.io.read(path)
+    if not repeated:
+        monkeypatch.delattr(Spacegroup, "equivalent_sites")
+    (found,) = read_structures(path)
+    assert len(found) == 16 and found.pbc.all() and found.info == expected.info
+    assert found.arrays.keys() == expected.arrays.keys()
+    for name, values in expected.arrays.items():
+        assert found.arrays[name] == pytest.approx(values, abs=1e-12)

@@ -178,6 +178,13 @@ def test_the_command_reports_each_structure_and_drops_stale_labels(run):
     assert sorted(path.name for path in Path().iterdir()) == ["in.xyz", "out.xyz"]
 
 
+def test_the_command_tells_of_a_space_group_that_changed(run):
+    atoms = bulk("Cu", cubic=True)
+    atoms.positions[0, 0] += 0.1
+    ase.io.write("in.xyz", [bulk("Si"), atoms])
+    assert "The space group of 1 changed" in run("--symprec", "0.03")[1]
+
+
 @pytest.mark.parametrize("mode", ["given", "predicted", "relaxed"])
 def test_a_spin_model_relaxes_each_ordering_in_its_own_symmetry(run, mode):
     path = spin_model(Path("spin.safetensors"))

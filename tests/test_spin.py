@@ -204,3 +204,12 @@ def test_a_guess_on_an_element_without_spin_training_is_refused():
         limpet.load(model).predict(oxide())
     (prediction,) = limpet.load(model).predict(oxide([0, 0, 0, 0]))
     assert not prediction.magmoms.any()
+
+
+def test_the_customary_small_guess_on_oxygen_is_no_moment():
+    model = with_spins(random_model(elements=(8, 28)))
+    model.spin.typical[0] = 0.8
+    guesses = [oxide([5, on_oxygen, -5, on_oxygen]) for on_oxygen in (0, 0.6, 1)]
+    none, customary, meant = limpet.load(model, dtype="float64").predict(guesses)
+    assert customary.magmoms == pytest.approx(none.magmoms, abs=1e-9)
+    assert meant.magmoms[1] > none.magmoms[1] + 0.5

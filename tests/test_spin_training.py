@@ -134,3 +134,14 @@ def test_protocols_are_not_pooled_under_one_head(tmp_path):
         sources_of(files)
     first, _ = sources_of([files[0], {"path": files[1], "head": "energy/b"}])
     assert first.options.theory == "PBE"
+
+
+def test_a_newly_magnetic_element_gets_its_own_size(tmp_path):
+    base = with_spins(random_model(elements=(8, 28)))
+    base.spin.typical[1] = base.spin.largest[1] = 0
+    data = write(tmp_path / "toy.xyz", toy(6, 0))
+    config = make_config({"data": data, "output": "m.safetensors"})
+    model = starting_model(config, open_sources(config, None, print), base, print)
+    scale = model.heads["energy"].targets["spin"].scale
+    assert float(scale[1] * model.spin.typical[1]) == pytest.approx(1)
+    assert model.spin.smallest.tolist() == pytest.approx([0, 1.7])

@@ -6,6 +6,7 @@ import ase.io
 import numpy as np
 import pytest
 from ase.build import bulk
+from spinning import oxide
 
 import limpet
 from limpet.checkpoints import hub
@@ -56,3 +57,17 @@ def test_the_spin_model_tells_the_orderings_of_its_own_set_apart():
     gap = frames[0].get_potential_energy() - frames[1].get_potential_energy()
     assert parallel.energy - opposite.energy == pytest.approx(gap, abs=4 * 3e-3)
     assert opposite.magmoms == pytest.approx(frames[1].get_magnetic_moments(), abs=0.02)
+
+
+@pytest.mark.parametrize("mode", ["given", "predicted", "relaxed"])
+def test_the_spin_model_refuses_a_state_without_moments(mode):
+    with pytest.raises(limpet.StructureError, match=r"no less than 4\.\d\d μB on Mn"):
+        limpet.load("starter-spin", spin=mode).predict(oxide([0, 0, 0, 0], "Mn", 4.5))
+
+
+def test_scores_follow_the_ordering_that_dft_ended_in():
+    frames = ase.io.read(Path(__file__).parents[1] / "recipes/starter-spin/nio-mno.xyz.gz", ":4")
+    for atoms in frames:
+        atoms.arrays["initial_magmoms"] = np.abs(atoms.arrays["initial_magmoms"])
+        atoms.calc.atoms = atoms.copy()
+    assert limpet.evaluate(frames, "starter-spin").to_dict()["energy_mae"] < 4

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -128,13 +129,12 @@ def test_a_file_with_its_own_offsets_shares_the_head(tmp_path, data):
     assert errors(run.model, alloys(10, 5, zero=-1e4))[0] < 0.1
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, data, monkeypatch):
+def test_an_interrupted_run_resumes_to_the_same_weights(tmp_path, data):
     whole = limpet.train(data, tmp_path / "whole.safetensors", epochs=3, **QUICK)
-    monkeypatch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
 
     def interrupt(done):
         if done > 0.45:
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
 
     output, lines = tmp_path / "resumed.safetensors", []
     with pytest.raises(KeyboardInterrupt):

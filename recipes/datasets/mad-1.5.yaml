@@ -1,8 +1,8 @@
 # MAD-1.5 and PET-MAD-1.5-S, as sections II and III.1 of the paper make them. It has not been run.
 #
 # Put beside this file the four sets of structures that it names, and FHI-aims's folder
-# species_defaults/defaults_2020/tight. Name the version of PET-OMat that the hub lists, as in
-# pet-omat-s@X.Y.Z. The counts are those of the paper's Table 2, which leaves out its failures.
+# species_defaults/defaults_2020/tight. The counts are those of the paper's Table 2, which
+# leaves out its failures.
 generate:
   - {subset: mc3d, parents: mc3d.xyz}
   - {subset: mc3d_rattled, parents: mc3d.xyz, count: 29228}

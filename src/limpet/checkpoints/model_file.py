@@ -17,6 +17,7 @@ from limpet.network.hypers import Hypers
 from limpet.network.model import EnergyKind, Head, Model, Spin, Target, Uncertainty
 
 FORMAT_VERSION = 1
+_MOMENTS = ("typical", "smallest", "largest")
 METADATA_KEY = "limpet"
 SUFFIX = ".safetensors"
 MAX_HEADER_BYTES = 16 * 2**20
@@ -108,7 +109,7 @@ def read_model_file(path: Path) -> Model:
     zbl_radii = take("zbl_radii") if record.zbl else None
     spin = None
     if record.exchange_cutoff is not None:
-        spin = Spin(record.exchange_cutoff, take("typical_moments"), take("largest_moments"))
+        spin = Spin(record.exchange_cutoff, *(take(f"{kind}_moments") for kind in _MOMENTS))
     if unknown := [key for key in tensors if not key.startswith("weights.")]:
         raise ModelError(f"it has the unknown tensor {unknown[0]!r}")
     return Model(
@@ -190,5 +191,5 @@ def _tensors_of(model: Model) -> dict[str, Tensor]:
     if model.zbl_radii is not None:
         tensors["zbl_radii"] = model.zbl_radii
     if model.spin is not None:
-        tensors |= {"typical_moments": model.spin.typical, "largest_moments": model.spin.largest}
+        tensors |= {f"{kind}_moments": getattr(model.spin, kind) for kind in _MOMENTS}
     return tensors

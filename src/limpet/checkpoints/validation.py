@@ -79,6 +79,7 @@ def check_model(model: Model) -> None:
         raise ModelError("each of its heads must have a spin readout if it has spins, and only so")
     if model.spin is not None:
         _check_float64("typical moments", model.spin.typical, rows)
+        _check_float64("smallest moments", model.spin.smallest, rows)
         _check_float64("largest moments", model.spin.largest, rows)
         if not 1 <= model.spin.cutoff <= 30:
             raise ModelError("its exchange cutoff is not between 1 and 30 Å")

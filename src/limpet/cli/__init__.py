@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -108,6 +109,7 @@ def main(args: Sequence[str] | None = None) -> None:
 def _set_up_process() -> None:
     """Global settings, for when the process is ours."""
     warnings.filterwarnings("ignore", "FHI-aims IO is moving")  # ASE's note to programmers
+    os.environ.setdefault("SPGLIB_WARNING", "OFF")  # it prints the attempts that it then repeats
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # its encoding may lack Å or σ
     # Importing PyTorch and Numba makes very many objects that never die. Searching them for

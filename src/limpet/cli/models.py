@@ -40,8 +40,9 @@ def list_models() -> None:
         if not entry.versions:
             rows.append((f"{name}@X.Y.Z", "not pinned", entry.level.theory, ""))
     for name, theory in BUILT_IN.items():
-        rows.append((name, "built in", f"{theory}; for trying limpet out", "yes"))
+        rows.append((name, "built in", theory, "yes"))
     _print_columns(rows)
+    _print("The built-in models are small, and only for trying limpet out.")
 
 
 @app.command()
@@ -113,8 +114,13 @@ def _describe(model: Model) -> Iterator[tuple[str, str]]:
     if model.spin is not None:
         from ase.data import chemical_symbols
 
-        sizes = zip(model.elements, model.spin.typical.tolist(), strict=True)
-        typical = [f"{chemical_symbols[number]} {size:.2f}" for number, size in sizes if size]
+        spin = model.spin
+        sizes = zip(model.elements, spin.typical, spin.smallest, spin.largest, strict=True)
+        typical = [
+            f"{chemical_symbols[number]} {size:.2f} ({least:.2f} to {most:.2f})"
+            for number, size, least, most in sizes
+            if most
+        ]
         yield "typical moments", ", ".join(typical) or "none"
         yield "exchange_cutoff", _format(model.spin.cutoff)
     for key, value in model.hypers.model_dump().items():

@@ -25,8 +25,14 @@ def progress_bar(unit: str, count: Callable[[], int | None]) -> Iterator[Callabl
         transient=True,
         redirect_stdout=sys.stdout.isatty(),  # or what is piped would go to the terminal
     ) as bar:
-        task = bar.add_task("", total=count())
-        yield lambda done: bar.update(task, completed=done)
+        task = bar.add_task("", total=None, start=False)  # it pulses while the input is read
+        bar.update(task, total=count())
+
+        def update(done: int) -> None:
+            bar.start_task(task)
+            bar.update(task, completed=done)
+
+        yield update
 
 
 @contextmanager

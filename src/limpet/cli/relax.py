@@ -74,20 +74,22 @@ def relax(
     potential = correct(potential, average, d3, d3_functional)
     with progress_bar("structures", lambda: count_structures(file)) as progress:
         summary = relax_file(file, output, potential, progress=progress, **settings)
-    problems = _print_results(output)
+    problems, changed = _print_results(output)
+    if changed and not keep_symmetry:
+        print(f"The space group of {changed:,} changed; --keep-symmetry would hold it.")
     reused = f" ({summary.reused} from an interrupted run)" if summary.reused else ""
     print(f"Wrote {count(summary.frames, 'structure')} to {output}{reused}", flush=True)
     if problems:
         print(f"warning: {problems:,} of {summary.frames:,} did not converge", file=sys.stderr)
 
 
-def _print_results(output: Path) -> int:
-    """Return how many have not converged."""
+def _print_results(output: Path) -> tuple[int, int]:
+    """Return how many have not converged, and how many have another space group."""
     from limpet.evaluation.text import columns, printable
     from limpet.io.predictions import PREFIX
     from limpet.io.structures import read_structures
 
-    rows, notes, header = [], [], []
+    rows, notes, header, changed = [], [], [], 0
     for index, atoms in enumerate(read_structures(output)):
         found = {k.removeprefix(PREFIX): v for k, v in atoms.info.items() if k.startswith(PREFIX)}
         formula = atoms.get_chemical_formula("metal")
@@ -99,6 +101,7 @@ def _print_results(output: Path) -> int:
             "space group\nbefore": found.get("space_group_before", "-"),
             "\nafter": found.get("space_group_after", "-"),
         }
+        changed += found.get("space_group_before") != found.get("space_group_after")
         if "forces_residual" in found:
             row["force residual\nmeV/Å"] = f"{1000 * found['forces_residual']:.1f}"
         header = list(row)
@@ -108,4 +111,4 @@ def _print_results(output: Path) -> int:
         )
     for line, note in zip(columns(header, rows), ["", "", *notes], strict=True):
         print(line + note)
-    return sum(map(bool, notes))
+    return sum(map(bool, notes)), changed

@@ -44,7 +44,7 @@ def featurize(
             numbers.append(number)
             progress(number)
             try:
-                yield for_spin(atoms, potential.spin)
+                yield for_spin(atoms, potential.spin, labelled=True)
             except StructureError as error:
                 raise frame_error(name, number, error.cause) from None
 

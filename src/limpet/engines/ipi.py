@@ -2,10 +2,7 @@
 
 import os
 import re
-import signal
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -19,6 +16,7 @@ from limpet.engines.ipi_driver import MODEL_OPTIONS, Driver, decode, prepare, re
 from limpet.engines.ipi_input import Input
 from limpet.errors import LimpetError, StructureError, one_line
 from limpet.io.frame import STATE_KEYS
+from limpet.io.signals import deferred_signals
 from limpet.potential import load
 
 # i-PI raises all of these for faults in its input.
@@ -177,25 +175,3 @@ def _run(simulation: Any, batcher: Batcher, progress: Callable[[int], None]) -> 
     for motion in (system.motion for system in simulation.syslist):
         if motion.finished and motion.exit_status == "bad":
             raise LimpetError(f"i-PI failed ({motion.exit_message})")
-
-
-@contextmanager
-def deferred_signals() -> Iterator[Callable[[], None]]:
-    """Ctrl-C and SIGTERM raise KeyboardInterrupt in the yielded function; a second, at once."""
-    received: list[int] = []
-
-    def check() -> None:
-        if received:
-            raise KeyboardInterrupt
-
-    def note(number: int, frame: object) -> None:
-        check()
-        received.append(number)
-
-    on_main = threading.current_thread() is threading.main_thread()
-    old = {n: signal.signal(n, note) for n in (signal.SIGINT, signal.SIGTERM) if on_main}
-    try:
-        yield check
-    finally:
-        for number, handler in old.items():
-            signal.signal(number, handler)

@@ -32,7 +32,7 @@ tbody tr:nth-child(even) { background: #f3f5f8 }
 .number { text-align: right }
 td.number { white-space: nowrap }
 .warning { background: #fff4dc; border-left: 4px solid #d98e04; padding: .5rem .8rem }
-.warning::before { content: "Warning: "; font-weight: bold }
+.warning::before { content: "warning: "; font-weight: bold }
 """
 
 

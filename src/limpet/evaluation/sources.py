@@ -84,7 +84,7 @@ class PotentialSource(Source):
     def predict(self, structures: Sequence[Atoms]) -> list[Predicted]:
         return [
             Predicted(p.energy, p.forces, p.stress, p.energy_uncertainty)
-            for p in self._potential.predict(each_for_spin(structures, self.spin))
+            for p in self._potential.predict(each_for_spin(structures, self.spin, labelled=True))
         ]
 
 

@@ -42,5 +42,5 @@ def as_text(
     warnings: Sequence[str],
 ) -> str:
     before = [f"{name and name + ':':8} {text}" for name, text in facts]
-    after = [*remarks, *(f"Warning: {text}" for text in warnings)]
+    after = [*remarks, *(f"warning: {text}" for text in warnings)]
     return "\n".join(map(printable, [*before, "", *columns(*table), "", *after])).rstrip()

@@ -15,7 +15,7 @@ from limpet.graph.halo import Halo
 from limpet.graph.pairs import Pairs
 from limpet.kernels.ops import Index
 from limpet.network.model import Model
-from limpet.network.spin import MAGNETIC, seed_moments
+from limpet.network.spin import is_seed, seed_moments
 
 _MOST_STEPS = 300
 _LONGEST_STEP = 0.2  # μB
@@ -56,7 +56,9 @@ class SpinModes:
         assert model.spin is not None
         self._model, self._mode, self._tolerance = model, mode, tolerance
         self._typical, self._largest = model.spin.typical.numpy(), model.spin.largest.numpy()
-        self._limits = 1.25 * self._largest + 0.5  # μB; beyond this, the model only guesses
+        self._smallest, self._numbers = model.spin.smallest.numpy(), np.array(model.elements)
+        # μB; outside these, the model only guesses
+        self._floors, self._limits = 0.75 * self._smallest - 0.5, 1.25 * self._largest + 0.5
         self.evaluator = evaluator
 
     def __call__(
@@ -72,7 +74,7 @@ class SpinModes:
         moments = start = initial_moments(structures, self._mode)
         if self._mode != "given":
             self._check_guesses(moments, rows, geometry)
-            start = seed_moments(moments, self._typical[rows])
+            start = seed_moments(moments, self._typical[rows], self._numbers[rows])
             moments = evaluator.predict_moments(pairs, indices, start)
         if self._mode == "relaxed":
 
@@ -91,7 +93,7 @@ class SpinModes:
 
     def _check_guesses(self, guesses: Floats, rows: Integers, geometry: Geometry) -> None:
         """An extended model knows elements that its spin training lacked, but not their moments."""
-        unknown = (np.linalg.norm(guesses, axis=1) >= MAGNETIC) & (self._largest[rows] == 0)
+        unknown = is_seed(guesses, self._numbers[rows]) & (self._largest[rows] == 0)
         if unknown.any():
             place = int(unknown.argmax())
             index, atom = geometry.locate(place)
@@ -104,15 +106,17 @@ class SpinModes:
 
     def _check_range(self, moments: Floats, rows: Integers, geometry: Geometry) -> None:
         sizes = np.linalg.norm(moments, axis=1)
-        if (beyond := sizes > self._limits[rows] - 1e-9).any():
+        if (beyond := (sizes < self._floors[rows]) | (sizes > self._limits[rows] - 1e-9)).any():
             place = int(beyond.argmax())
             (index, atom), row = geometry.locate(place), rows[place]
             symbol = chemical_symbols[self._model.elements[row]]
+            seen = f"at most {self._largest[row]:.2f} μB on {symbol}"
+            if sizes[place] < self._floors[row]:
+                seen = f"no less than {self._smallest[row]:.2f} μB on {symbol}"
             advice = "; for a guess, use predicted spins" if self._mode == "given" else ""
             raise StructureError(
                 f"the {self._mode} moment of atom {atom} ({symbol}) is {sizes[place]:.2f} μB, but "
-                f"{self._model.name} has seen at most {self._largest[row]:.2f} μB on {symbol}"
-                + advice,
+                f"{self._model.name} has seen {seen}{advice}",
                 index,
             )
 

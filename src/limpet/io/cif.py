@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import IO
 
+import numpy as np
 from ase import Atoms
 from ase.data import atomic_numbers
 from ase.io.cif import CIFBlock, parse_cif
+from scipy.spatial import KDTree
 
 from limpet.errors import LimpetError
 from limpet.io.magnetic_cif import as_list, build_magnetic_cell
@@ -18,16 +20,37 @@ _MAGNETIC = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _LIST = re.compile(r"(?<=\s)\[[-+\d\s./,]*\](?=\s)")
+_SAME_SITE = 1e-3  # ASE's tolerance, in each fractional coordinate
 
 
 def read_cif(file: IO[str]) -> Iterator[Atoms]:
     text = file.read()
     magnetic = is_magnetic(text)
     for block in structure_blocks(text):
-        atoms = build_magnetic_cell(block) if magnetic else block.get_atoms()
+        atoms = build_magnetic_cell(block) if magnetic else _build_cell(block)
         check_occupancy(atoms)  # first, as it is the better explanation of a wrong formula
         check_formula(atoms, block)
         yield atoms
+
+
+def _build_cell(block: CIFBlock) -> Atoms:
+    """ASE's result. It compares all pairs of sites, which takes minutes for a large cell in P1."""
+    atoms = block.get_unsymmetrized_structure()
+    if atoms.cell.rank < 3 or (group := block.get_spacegroup(True)).nsymop > 1:
+        return block.get_atoms()
+    ((rotation, translation),) = group.get_symop()
+    fractions = (atoms.get_scaled_positions() @ rotation.T + translation) % 1 % 1  # -1e-20 % 1 is 1
+    distances, _ = KDTree(fractions, boxsize=1).query(fractions, k=2, p=np.inf)
+    if distances[:, 1].min() <= _SAME_SITE:
+        return block.get_atoms()
+    atoms.pbc = True
+    atoms.set_scaled_positions(fractions)
+    atoms.new_array("spacegroup_kinds", np.arange(len(atoms)))
+    atoms.info |= {"spacegroup": group, "unit_cell": "conventional"}
+    if (shares := block.get("_atom_site_occupancy")) is not None:
+        sites = enumerate(zip(atoms.symbols, as_list(shares), strict=True))
+        atoms.info["occupancy"] = {str(index): {symbol: share} for index, (symbol, share) in sites}
+    return atoms
 
 
 def is_magnetic(text: str) -> bool:

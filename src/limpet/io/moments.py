@@ -48,16 +48,19 @@ def find_moments(atoms: Atoms | Frame, key: str | None = None) -> Moments:
         raise StructureError(f"a magnetic moment is not numeric ({error})") from None
 
 
-def for_spin(atoms: Atoms, spin: str | None) -> Atoms:
+def for_spin(atoms: Atoms, spin: str | None, labelled: bool = False) -> Atoms:
     """A file's structure, with the moments that the mode `spin` starts from as its initial ones.
 
     Given moments are the DFT result. The other modes take the initial moments, or else that
-    result. Where there are none, the potential refuses the structure.
+    result. Where there are none, the potential refuses the structure. To compare with a `labelled`
+    structure, the result comes first, since DFT may have left the ordering that it began with.
     """
     if spin is None:
         return atoms
     moments = find_moments(atoms)
-    chosen = moments.sites if spin == "given" or moments.initial is None else moments.initial
+    chosen = moments.initial
+    if spin == "given" or chosen is None or (labelled and moments.sites is not None):
+        chosen = moments.sites
     prepared = atoms.copy()
     prepared.arrays.pop("initial_magmoms", None)
     if chosen is not None:
@@ -65,9 +68,11 @@ def for_spin(atoms: Atoms, spin: str | None) -> Atoms:
     return prepared
 
 
-def each_for_spin(structures: Iterable[Atoms], spin: str | None, start: int = 0) -> Iterator[Atoms]:
+def each_for_spin(
+    structures: Iterable[Atoms], spin: str | None, start: int = 0, labelled: bool = False
+) -> Iterator[Atoms]:
     """`for_spin` of each. A fault's index counts from `start`."""
     for index, atoms in enumerate(structures, start):
         with numbered(index):
-            prepared = for_spin(atoms, spin)
+            prepared = for_spin(atoms, spin, labelled)
         yield prepared

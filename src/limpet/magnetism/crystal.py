@@ -15,7 +15,7 @@ from limpet.corrections.spglib_calls import ask_spglib
 from limpet.errors import LimpetError, ModelError, StructureError
 from limpet.graph.geometry import Geometry, volumes
 from limpet.io.elements import list_elements, parse_elements
-from limpet.network.spin import MAGNETIC
+from limpet.network.spin import D_AND_F_BLOCKS, MAGNETIC
 
 if TYPE_CHECKING:
     from limpet.potential import Potential
@@ -27,7 +27,6 @@ MAX_ATOMS = 5_000  # of the input
 MAX_SITES = 256  # magnetic ones, in the primitive cell
 _SAME_SIZE = 0.2  # μB
 _FEW_FORMULAS = 12  # a model that was trained on no more cannot be expected to know another
-_D_AND_F_BLOCKS = {*range(21, 31), *range(39, 49), *range(57, 81), *range(89, 104)}
 _USUALLY_MAGNETIC = {24, 25, 26, 27, 28}
 
 
@@ -120,7 +119,10 @@ def seed_sizes(
     """
     model = potential.model
     if model.spin is None:
-        raise ModelError(f"{model.name} has no spins; `limpet train --spin` adds them")
+        raise ModelError(
+            f"{model.name} has no spins; `limpet train --spin` adds them, and the built-in "
+            "starter-spin has them for NiO and MnO"
+        )
     typical = np.zeros(len(chemical_symbols))
     typical[list(model.elements)] = model.spin.typical.numpy()
     known = set(np.flatnonzero(typical).tolist())
@@ -135,13 +137,13 @@ def seed_sizes(
     if magnetic is None:
         # In a large training set, even oxygen has been magnetic somewhere.
         candidates = marked & known or present & known
-        chosen = candidates & _D_AND_F_BLOCKS or candidates
+        chosen = candidates & D_AND_F_BLOCKS or candidates
     else:
         chosen = set(parse_elements(magnetic))
         if chosen - present:
             raise StructureError(f"it has no {list_elements(chosen - present)}")
     if not chosen or chosen - known:
-        wanted = chosen - known or present & _D_AND_F_BLOCKS or present
+        wanted = chosen - known or present & D_AND_F_BLOCKS or present
         raise StructureError(
             f"{model.name} has not learned moments for {list_elements(wanted)}, "
             f"only for {list_elements(known) or 'no element'}"

@@ -52,7 +52,8 @@ class Spin:
 
     cutoff: float  # Å, of the exchange
     typical: Tensor  # the median of the magnetic sites in training; 0 if there were none
-    largest: Tensor  # of all sites in training
+    smallest: Tensor  # of all sites in training
+    largest: Tensor
 
 
 @dataclass

@@ -25,6 +25,9 @@ Array = Any  # a NumPy array or a tensor
 MODES = ("given", "predicted", "relaxed")
 EXCHANGE_CUTOFF = 6.0  # Å, of new models
 MAGNETIC = 0.5  # μB; a smaller moment is taken to be induced
+D_AND_F_BLOCKS = {*range(21, 31), *range(39, 49), *range(57, 81), *range(89, 104)}
+# By atomic number. pymatgen, and so many a file, starts every site that is not magnetic at 0.6 μB.
+_LEAST_SEED = np.array([MAGNETIC if number in D_AND_F_BLOCKS else 0.65 for number in range(119)])
 CHANNELS = 4  # by which a neighbour's element enters; the first is the same for all
 _HALF_WAY = (0.5, 1.5, 4.0, 10.0, 25.0, 60.0)  # μB², where each magnitude feature reaches 1/2
 MAGNITUDES = len(_HALF_WAY)
@@ -107,7 +110,14 @@ def predicted_moments(seeds: Array, fields: Array, response: Array, gain: Array)
     return (1 + gain) * seeds + (response[:, :, None] * fields).sum(1)
 
 
-def seed_moments(guesses: NDArray[np.float64], typical: NDArray[np.float64]) -> NDArray[np.float64]:
+def is_seed(guesses: NDArray[np.float64], numbers: NDArray[np.integer]) -> NDArray[np.bool_]:
+    """(atoms,): whether a guess marks its site as magnetic. `numbers` are the atomic ones."""
+    return np.asarray(np.linalg.norm(guesses, axis=1) >= _LEAST_SEED[numbers])
+
+
+def seed_moments(
+    guesses: NDArray[np.float64], typical: NDArray[np.float64], numbers: NDArray[np.integer]
+) -> NDArray[np.float64]:
     """Only a guess's direction counts. `typical` is the size for each atom's element."""
-    sizes = np.linalg.norm(guesses, axis=1)
-    return guesses * np.where(sizes >= MAGNETIC, typical / np.maximum(sizes, MAGNETIC), 0)[:, None]
+    factors = typical / np.maximum(np.linalg.norm(guesses, axis=1), MAGNETIC)
+    return guesses * np.where(is_seed(guesses, numbers), factors, 0)[:, None]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from ase import Atoms
 
-from limpet.engines.ipi import deferred_signals
 from limpet.errors import LimpetError, StructureError
 from limpet.evaluation.metrics import MEV
 from limpet.io.predictions import PREFIX
+from limpet.io.signals import deferred_signals
 from limpet.io.xyz_writer import format_frame
 from limpet.protocols import mendeleev_clusters as clusters
 from limpet.protocols.mendeleev_result import Tally

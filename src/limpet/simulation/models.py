@@ -11,13 +11,16 @@ from ase import Atoms
 from limpet.calculator import Calculator
 from limpet.errors import StructureError
 from limpet.evaluation.sources import CalculatorSource
+from limpet.io.moments import SITES_PATTERN
 from limpet.io.predictions import PREFIX, attach
 from limpet.potential import Potential, as_potential
 from limpet.prediction import Prediction
 
 # Keys that belong to one geometry, and would pass for the labels of a moved one.
 _STALE = re.compile(
-    r"energ|force|stress|virial|dipole|^(magmoms?|charges|spacegroup|unit_cell|occupancy)$", re.I
+    "energ|force|stress|virial|dipole|"
+    f"^({SITES_PATTERN}|magmom|charges|spacegroup|unit_cell|occupancy)$",
+    re.I,
 )
 
 

@@ -104,7 +104,7 @@ def _warn_of_free_elements(
     pairs = zip(model.elements, np.atleast_1d(fixed), strict=True)
     if free := [chemical_symbols[z] for z, n in pairs if not n and z in model.elements_of(head)]:
         report(
-            f"Warning: no energy label fixes the zero of {', '.join(free)} in the head {head}; "
+            f"warning: no energy label fixes the zero of {', '.join(free)} in the head {head}; "
             "only forces and differences at one composition will be meaningful there"
         )
 
@@ -191,7 +191,7 @@ def _fit_offsets(samples: Sequence[_Sample], report: Report) -> tuple[Floats, Fl
     for sample, part in zip(samples, np.split(wild, ends[:-1]), strict=True):
         if part.any():
             report(
-                f"Warning: {sample.frames.dataset.name}, {name_frames(sample.frames.indices[part])}"
+                f"warning: {sample.frames.dataset.name}, {name_frames(sample.frames.indices[part])}"
                 ": the energy is far from the others', and is left out of the offsets"
             )
 
@@ -214,7 +214,7 @@ def _fit_offsets(samples: Sequence[_Sample], report: Report) -> tuple[Floats, Fl
     rank, present = np.linalg.matrix_rank(fractions, rtol=1e-8), fractions.any(axis=0).sum()
     if rank < present:
         report(
-            f"Warning: the compositions fix only {rank} of {present} element offsets, so the "
+            f"warning: the compositions fix only {rank} of {present} element offsets, so the "
             "energies of other compositions are not on the labels' zero"
         )
     return shifts[:, 0], scatter

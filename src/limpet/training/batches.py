@@ -76,8 +76,9 @@ class Batcher:
             return batch
         batch.energies[len(picks) :] = batch.virials[len(picks) :] = np.nan
         batch.forces[batch.geometry.starts[len(picks)] :] = np.nan
-        typical = spin.typical.numpy()[batch.indices["element"]]
-        return replace(batch, moments=batch_moments(moments, probes, draws, typical))
+        rows = batch.indices["element"]
+        typical, numbers = spin.typical.numpy()[rows], np.array(self._model.elements)[rows]
+        return replace(batch, moments=batch_moments(moments, probes, draws, typical, numbers))
 
     def _build(
         self, frames: list[tuple[Dataset, int]], sources: Indices, orientations: Floats | None

@@ -76,6 +76,9 @@ def calibrate(
         report(f"{dataset.name}: {line}")
     labelled = np.flatnonzero(np.isfinite(dataset.energies)).tolist()
 
+    if potential.spin and not np.isfinite(dataset.moments).all():
+        raise LimpetError(f"{dataset.name}: a spin model needs the DFT magmoms of every frame")
+
     def counted() -> Iterator[Atoms]:
         for done, atoms in enumerate(read_structures(Path(train))):
             progress(done)
@@ -93,7 +96,7 @@ def calibrate(
             "have another zero or unit. Name the right label, or fine-tune first"
         )
     try:
-        covariance = _covariance(potential, each_for_spin(counted(), potential.spin))
+        covariance = _covariance(potential, each_for_spin(counted(), potential.spin, labelled=True))
     except StructureError as error:
         raise frame_error(str(train), error.index or 0, error.cause) from None
     potential.head.uncertainty = fit_llpr(covariance, features, residuals, members, seed)

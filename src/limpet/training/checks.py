@@ -69,7 +69,7 @@ def compare_with_model(
     voigt = np.array([np.full(6, np.nan) if p.stress is None else p.stress for p in predictions])
     stresses = voigt_6_to_full_3x3_stress(voigt)
     if doubt := stress_disagreement(dataset.stresses[frames.indices], stresses):
-        report(f"Warning: {dataset.name}: {doubt}")
+        report(f"warning: {dataset.name}: {doubt}")
 
     labels = dataset.forces[frames.atom_rows()]
     predicted = np.concatenate([prediction.forces for prediction in predictions])

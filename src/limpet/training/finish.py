@@ -87,7 +87,7 @@ def add_uncertainties(
                 model, seen, held_out, head=name, seed=seed, device=device
             )
         except LimpetError as error:  # the weights are worth saving all the same
-            report(f"Warning: the head {name} has no uncertainty: {error}")
+            report(f"warning: the head {name} has no uncertainty: {error}")
 
 
 def old_domain_errors(

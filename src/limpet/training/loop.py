@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from limpet.errors import LimpetError
+from limpet.io.signals import deferred_signals
 from limpet.network.model import Model
 from limpet.training.batches import Batcher, random_orientations
 from limpet.training.config import DEFAULT_MINUTES, Config
@@ -78,27 +80,40 @@ class Loop:
 
         validations = min(max(config.epochs or _VALIDATIONS[1], _VALIDATIONS[0]), _VALIDATIONS[1])
         done = reached() if at.steps else 0.0
-        while done < 1:
-            # In the middle of the step, so that neither the first nor the last has a rate of zero.
-            middle = done + (0.5 / len(batches) / config.epochs if config.epochs else 1e-4)
-            self._step(batches[at.batch], schedule(middle, config.warmup))
-            at.batch += 1
-            if at.batch == len(batches):
-                at.epoch, at.batch = at.epoch + 1, 0
-                batches = epoch_batches(self._sources, config.batch_atoms, config.seed, at.epoch)
-            before, done = done, reached()
-            if int(done * validations) > int(before * validations):
-                validated(self._validate())
-            progress(min(done, 1.0))
-            if self._team.leads and (done >= 1 or time.monotonic() > saved + SECONDS_BETWEEN_SAVES):
-                state = self._optimizer.state()
-                tensors: dict[str, Any] = {
-                    "current": self._learned,
-                    "best": self.best,
-                    "optimizer": state,
-                }
-                save_state(self._state_path, at, tensors)
-                saved = time.monotonic()
+        # Of several processes, some might stop a step later than others, and wait for them.
+        alone = self._team.size == 1
+        with deferred_signals() if alone else nullcontext(lambda: None) as check_signals:
+            while done < 1:
+                # Mid-step, so that neither the first nor the last has a rate of zero.
+                middle = done + (0.5 / len(batches) / config.epochs if config.epochs else 1e-4)
+                self._step(batches[at.batch], schedule(middle, config.warmup))
+                at.batch += 1
+                if at.batch == len(batches):
+                    at.epoch, at.batch = at.epoch + 1, 0
+                    batches = epoch_batches(
+                        self._sources, config.batch_atoms, config.seed, at.epoch
+                    )
+                before, done = done, reached()
+                if int(done * validations) > int(before * validations):
+                    validated(self._validate())
+                if done >= 1 or time.monotonic() > saved + SECONDS_BETWEEN_SAVES:
+                    self._save()
+                    saved = time.monotonic()
+                try:
+                    progress(min(done, 1.0))
+                    check_signals()
+                except KeyboardInterrupt:
+                    self._save()
+                    raise
+
+    def _save(self) -> None:
+        if self._team.leads:
+            tensors: dict[str, Any] = {
+                "current": self._learned,
+                "best": self.best,
+                "optimizer": self._optimizer.state(),
+            }
+            save_state(self._state_path, self.position, tensors)
 
     def _step(self, picks: Indices, rate_share: float) -> None:
         team, at, began = self._team, self.position, time.monotonic()

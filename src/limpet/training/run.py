@@ -107,6 +107,7 @@ def _run(config: Config, team: Team, report: Report, progress: Callable[[float],
         f"{'Training from scratch' if base is None else f'Fine-tuning {base.name}'}: "
         f"{count:,} weights, {settings.optimizer} at {settings.learning_rate:g}"
     )
+    report("Mean absolute errors on the validation frames:")
     objective = Objective(model, sources, position.baseline, parameters, config.loss, team.device)
     optimizer = Optimizer(parameters.learned, settings)
     loop = Loop(config, model, sources, parameters, objective, optimizer, team, position, state)
@@ -136,7 +137,7 @@ def _run(config: Config, team: Team, report: Report, progress: Callable[[float],
         if base is None:
             state.unlink(missing_ok=True)
             raise LimpetError(f"no model was written: {cause}")
-        report(f"Warning: only the offsets have changed: {cause}")
+        report(f"warning: only the offsets have changed: {cause}")
     kept = at.history[at.best]
     summary = {
         "validation_mae": kept["errors"],

@@ -45,18 +45,23 @@ def measure_spins(
         numbers.append(source.train.dataset.numbers[atoms])
         sizes.append(found)
     all_numbers, all_sizes = np.concatenate(numbers), np.concatenate(sizes)
-    typical, largest = torch.zeros(2, len(elements), dtype=torch.float64)
+    typical, smallest, largest = torch.zeros(3, len(elements), dtype=torch.float64)
     for row, number in enumerate(elements):
         own = all_sizes[all_numbers == number]
-        largest[row] = own.max(initial=0)
+        if own.size:
+            smallest[row], largest[row] = own.min(), own.max()
         if (magnetic := own[own >= spin.MAGNETIC]).size:
             typical[row] = float(np.median(magnetic))
     if base is None:
-        return Spin(cutoff or spin.EXCHANGE_CUTOFF, typical, largest)
+        return Spin(cutoff or spin.EXCHANGE_CUTOFF, typical, smallest, largest)
     known = slice(len(base.typical))
     typical[known] = torch.where(base.typical > 0, base.typical, typical[known])
+    # Where either has no moments, the other's smallest holds.
+    both = (base.largest > 0) & torch.from_numpy(np.isin(elements, all_numbers))[known]
+    least = torch.minimum(base.smallest, smallest[known])
+    smallest[known] = torch.where(both, least, base.smallest + smallest[known])
     largest[known] = torch.maximum(base.largest, largest[known])
-    return Spin(base.cutoff, typical, largest)
+    return Spin(base.cutoff, typical, smallest, largest)
 
 
 class Moments(NamedTuple):
@@ -86,8 +91,9 @@ def batch_moments(
     probes: Sequence[tuple[int, int]],
     draws: Sequence[int] | None,
     typical: Floats,
+    numbers: np.ndarray,
 ) -> Moments:
-    """For the frames and then their probes. `typical` is per atom of all those."""
+    """For the frames and then their probes. `typical` and `numbers` are per atom of all those."""
     copies = [(n, LABELLED) for n in range(len(labels))] + list(probes)
     exact = np.concatenate([labels[n] for n, _ in copies])
     roles = np.concatenate([np.full(len(labels[n]), role) for n, role in copies])
@@ -103,7 +109,7 @@ def batch_moments(
     sizes = np.linalg.norm(exact, axis=1, keepdims=True)
     directions = np.where(along_z, [0.0, 0.0, 1.0], exact / np.maximum(sizes, 1e-30))
     inputs = exact + shifts[:, None] * directions
-    inputs[roles == SEEDED] = spin.seed_moments(exact, typical)[roles == SEEDED]
+    inputs[roles == SEEDED] = spin.seed_moments(exact, typical, numbers)[roles == SEEDED]
     used = slice(2 if along_z.all() else 0, None)
     return Moments(inputs[:, used], exact[:, used], directions[:, used], roles)
 

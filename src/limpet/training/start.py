@@ -65,7 +65,7 @@ def starting_model(
         if taught != trained:
             head.elements = tuple(sorted(taught))
     if _states_vary(sources) and not hypers.system_conditioning:
-        report("Warning: the frames differ in charge or multiplicity, which this model cannot see")
+        report("warning: the frames differ in charge or multiplicity, which this model cannot see")
     zbl = base is not None and base.zbl_radii is not None
     if base is not None and config.zbl not in (None, zbl):
         raise LimpetError(f"zbl cannot change in fine-tuning, and {base.name} has zbl: {zbl}")
@@ -162,7 +162,12 @@ def _inherit(model: Model, base: Model, base_head: Head) -> None:
         head.offsets = extended(base_head.offsets)
         for quantity, target in head.targets.items():
             if inherited := base_head.targets.get(quantity):
-                target.scale = extended(inherited.scale)
+                own, target.scale = target.scale, extended(inherited.scale)
+                if quantity == "spin" and base.spin and model.spin:
+                    # An element that is magnetic for the first time has its own usual size.
+                    first = model.spin.typical > 0
+                    first[: len(base.elements)] &= base.spin.typical == 0
+                    target.scale = torch.where(first, own, target.scale)
                 renamed[target.name] = inherited.name
     for key in model.weights:
         family, name, rest = [*key.split(".", 2), ""][:3]
