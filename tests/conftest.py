@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -28,3 +29,9 @@ def own_data_cache(tmp_path_factory):
 @pytest.fixture(scope="module")
 def starter():
     return limpet.load("starter")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_is_heard():
+    """A shell's background job ignores it, and would pass that on to the processes of the tests."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
