@@ -3,6 +3,8 @@ VENV ?= .venv
 MODEL ?= starter
 CONDA ?= micromamba
 EXTRAS = d3,dask,export,ipi,lammps,pymatgen,pyscf,zstd
+# Two files at a time. Idle OpenMP threads would spin on the other one's core.
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(VENV)/bin/python -m pytest -n 2 --dist loadfile
 CREATE = $(CONDA) create --yes --quiet --override-channels --channel conda-forge --prefix
 
 .PHONY: demo test lint programs torchsim
@@ -11,7 +13,7 @@ demo: $(VENV)/.installed
 	$(VENV)/bin/python examples/demo.py "$(MODEL)"
 
 test: $(VENV)/.installed
-	$(VENV)/bin/python -m pytest -m "not programs"
+	$(PYTEST) -m "not programs"
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
@@ -20,7 +22,7 @@ lint: $(VENV)/.installed
 
 # The tests that run PySCF, GPAW, Dask, i-PI, LAMMPS, MPI and metatomic.
 programs: $(VENV)/.extras $(VENV)-gpaw/.installed
-	LIMPET_GPAW_PYTHON="$(abspath $(VENV)-gpaw)/bin/python" $(VENV)/bin/python -m pytest -m programs
+	LIMPET_GPAW_PYTHON="$(abspath $(VENV)-gpaw)/bin/python" $(PYTEST) -m programs
 
 torchsim: $(VENV)-torchsim/.installed
 	$(VENV)-torchsim/bin/python -m pytest -k torchsim tests/test_torchsim.py tests/test_docs.py

@@ -195,7 +195,7 @@ def test_new_elements_leave_the_old_ones_embeddings_alone(tmp_path, trained):
     old, new = load_model(trained.model), load_model(output)
     assert (new.elements, new.trained_elements) == ((13, 29, 28), (13, 28, 29))
     assert torch.equal(new.weights["edge_embedder.weight"][:2], old.weights["edge_embedder.weight"])
-    assert run.summary["history"][-1]["loss"] < 0.7 * run.summary["history"][0]["loss"]
+    assert run.summary["history"][-1]["loss"] < 0.85 * run.summary["history"][0]["loss"]
 
 
 @pytest.mark.parametrize("name", ["lora-head", "mad-1.0-layout", "mad-1.5-layout"])

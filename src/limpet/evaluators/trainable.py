@@ -177,7 +177,8 @@ class FusedOutputs:
         totals = self._totals[:pieces]
         share(lambda piece, thread: totals[piece].fill(0), pieces)
         self._sweep(2, [self._replayer.bind({_GRADIENTS: total}) for total in totals])
-        flat = sum(totals[1:], start=totals[0]) if pieces > 1 else totals[0].copy()
+        with np.errstate(over="ignore", invalid="ignore"):  # the padding holds leftovers
+            flat = sum(totals[1:], start=totals[0]) if pieces > 1 else totals[0].copy()
         gradients = []
         shapes = {id(tensor): tensor.shape for tensor in self._template}
         for identity, (start, rows, width, transposed) in self._places.items():
