@@ -300,8 +300,7 @@ def test_training_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
 
     def interrupt(done):
-        if done == 1:
-            raise KeyboardInterrupt
+        raise KeyboardInterrupt
 
     options["output"] = tmp_path / "resumed.safetensors"
     with pytest.raises(KeyboardInterrupt):
