@@ -28,7 +28,7 @@ from limpet.network.folding import Weights
 from limpet.network.llpr import LLPR
 from limpet.network.model import Model
 from limpet.network.pet import PET
-from limpet.network.spin import MODES
+from limpet.network.spin import check_mode
 from limpet.prediction import ENSEMBLE_EXTRAS, EXTRAS, Couplings, Prediction
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
@@ -77,8 +77,7 @@ def _dtype(dtype: str | torch.dtype) -> torch.dtype:
 
 
 def _spin_mode(model: Model, spin: str | None, direct: bool) -> str | None:
-    if spin is not None and spin not in MODES:
-        raise LimpetError(f"spin must be one of {', '.join(MODES)}, not {spin!r}")
+    check_mode(spin)
     if model.spin is None:
         if spin is not None:
             raise ModelError(f"{model.name} has no spins; `limpet train --spin` adds them")

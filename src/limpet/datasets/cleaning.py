@@ -27,7 +27,7 @@ from limpet.io.dataset import Dataset, open_dataset
 from limpet.io.labels import ATOMIZATION, LabelKeys
 from limpet.io.resumable import file_stamp
 from limpet.io.structures import frame_error, read_frames, read_structures, structure_format
-from limpet.network.spin import MODES
+from limpet.network.spin import check_mode
 from limpet.potential import Potential, as_potential, load
 from limpet.training.sources import Frames
 
@@ -141,8 +141,7 @@ def check_settings(
             raise LimpetError(f"{name} must be a number above 0, not {value!r}")
     if not llpr and (model is not None or training or spin):
         raise LimpetError("without the LLPR filter, no model is used or trained")
-    if spin is not None and spin not in MODES:
-        raise LimpetError(f"spin must be one of {', '.join(MODES)}, not {spin!r}")
+    check_mode(spin)
     if model is not None and training:
         raise LimpetError("give either a model, or options for training a preliminary one")
 

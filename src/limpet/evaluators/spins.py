@@ -60,21 +60,17 @@ class SpinEvaluator:
         self._of_energy = _Readout(last, units, spin.OF_ENERGY)
         self._of_moments = _Readout(last, units, spin.OF_MOMENTS)
 
-    def _sources(self, rows: Integers, moments: Floats) -> Floats:
-        saturated = spin.saturation(moments, self._scales[rows]) * moments
-        return np.asarray(spin.sources(self._channels[rows], saturated))
-
-    def _fields(self, pairs: Pairs, rows: Integers, moments: Floats) -> Floats:
-        sums = shell_sums(pairs, self._sources(rows, moments), self.cutoff)
+    def _fields(self, pairs: Pairs, rows: Integers, saturated: Floats) -> Floats:
+        sums = shell_sums(pairs, spin.sources(self._channels[rows], saturated), self.cutoff)
         return sums.reshape(len(rows), spin.FIELDS, -1)
 
     def _pull_back(
-        self, pairs: Pairs, rows: Integers, moments: Floats, factors: Floats, vectors: Floats
+        self, pairs: Pairs, rows: Integers, saturated: Floats, factors: Floats, vectors: Floats
     ) -> tuple[Floats, Floats, Floats]:
         """Of the sum of factors_ik vectors_i . field_ik: d/d saturated moments, forces, virials."""
         channels = self._channels[rows]
         fields_g = (factors[:, :, None] * vectors[:, None, :]).reshape(len(rows), SHELLS, -1)
-        sources = self._sources(rows, moments)
+        sources = spin.sources(channels, saturated)
         sources_g, forces, virials = shell_sums_vjp(pairs, sources, self.cutoff, fields_g)
         sources_g = sources_g.reshape(len(rows), spin.CHANNELS, -1)
         return np.einsum("acx,ac->ax", sources_g, channels), forces, virials
@@ -83,9 +79,9 @@ class SpinEvaluator:
         self, pairs: Pairs, indices: Mapping[Index, Integers], seeds: Seeds | None, moments: Floats
     ) -> SpinEvaluation:
         rows = indices["element"]
-        fields, magnitudes = self._fields(pairs, rows, moments), spin.magnitudes(moments)
         scales = self._scales[rows]
-        saturated, wells = spin.saturation(moments, scales) * moments, spin.wells(moments, scales)
+        saturated, wells = spin.saturated(moments, scales), spin.wells(moments, scales)
+        fields, magnitudes = self._fields(pairs, rows, saturated), spin.magnitudes(moments)
         alignments = np.einsum("akx,ax->ak", fields, saturated)
         if seeds is not None:
             seeds = {**seeds, self._name: self._of_energy.seeds(alignments * scales, wells)}
@@ -95,7 +91,7 @@ class SpinEvaluator:
         energies = np.einsum("ak,ak->a", exchange, alignments) + (onsite * wells).sum(axis=1)
         if evaluation.magnitudes_g is None:
             return SpinEvaluation(evaluation, energies, exchange, None)
-        saturated_g, forces, virials = self._pull_back(pairs, rows, moments, exchange, saturated)
+        saturated_g, forces, virials = self._pull_back(pairs, rows, saturated, exchange, saturated)
         saturated_g += np.einsum("ak,akx->ax", exchange, fields)
         moments_g = spin.saturated_vjp(moments, scales, saturated_g)
         moments_g += spin.wells_vjp(moments, scales, onsite)
@@ -107,7 +103,8 @@ class SpinEvaluator:
     ) -> Floats:
         evaluation = self._evaluator.evaluate(pairs, indices, None, spin.magnitudes(seeds))
         outputs = self._of_moments(evaluation.features[self._name])
-        fields = self._fields(pairs, indices["element"], seeds)
+        rows = indices["element"]
+        fields = self._fields(pairs, rows, spin.saturated(seeds, self._scales[rows]))
         return np.asarray(spin.predicted_moments(seeds, fields, outputs[:, :-1], outputs[:, -1:]))
 
     def predict_moments_vjp(
@@ -115,12 +112,13 @@ class SpinEvaluator:
     ) -> tuple[Floats, Floats]:
         """The forces and virials that arise as the predicted moments follow the atoms."""
         rows = indices["element"]
-        response_g = np.einsum("akx,ax->ak", self._fields(pairs, rows, seeds), moments_g)
+        saturated = spin.saturated(seeds, self._scales[rows])
+        response_g = np.einsum("akx,ax->ak", self._fields(pairs, rows, saturated), moments_g)
         gain_g = (seeds * moments_g).sum(axis=1, keepdims=True)
         features_g = {self._name: self._of_moments.seeds(response_g, gain_g)}
         evaluation = self._evaluator.evaluate(pairs, indices, features_g, spin.magnitudes(seeds))
         response = self._of_moments(evaluation.features[self._name])[:, :-1]
-        _, forces, virials = self._pull_back(pairs, rows, seeds, response, moments_g)
+        _, forces, virials = self._pull_back(pairs, rows, saturated, response, moments_g)
         assert evaluation.forces is not None and evaluation.virials is not None
         return forces + evaluation.forces, virials + evaluation.virials
 

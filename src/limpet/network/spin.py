@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from limpet.errors import LimpetError
 from limpet.graph.fields import SHELLS, shell_spacing
 from limpet.kernels.transfer import to_device
 
@@ -38,6 +39,11 @@ EXCHANGE, ONSITE = slice(0, FIELDS), slice(FIELDS, FIELDS + 3)
 RESPONSE, GAIN = slice(ONSITE.stop, ONSITE.stop + FIELDS), slice(-1, None)
 OUTPUTS = RESPONSE.stop + 1
 OF_ENERGY, OF_MOMENTS = slice(0, ONSITE.stop), slice(ONSITE.stop, OUTPUTS)
+
+
+def check_mode(spin: str | None) -> None:
+    if spin is not None and spin not in MODES:
+        raise LimpetError(f"spin must be one of {', '.join(MODES)}, not {spin!r}")
 
 
 def output_units(cutoff: float) -> NDArray[np.float64]:
@@ -74,6 +80,10 @@ def saturation(moments: Array, scales: Array) -> Array:
     only in step with the wells. In oxides it would even pull the wrong way.
     """
     return 1 - _excess(moments, scales)
+
+
+def saturated(moments: Array, scales: Array) -> Array:
+    return saturation(moments, scales) * moments
 
 
 def saturated_vjp(moments: Array, scales: Array, saturated_g: Array) -> Array:

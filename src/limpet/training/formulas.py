@@ -31,8 +31,7 @@ def reduced_formulas(dataset: Dataset) -> NDArray[np.object_]:
             (present,) = row.nonzero()
             key = present.tobytes() + row[present].tobytes()
             if key not in names:
-                composition = dict(zip(present.tolist(), row[present].tolist(), strict=True))
-                symbols = {chemical_symbols[z]: n for z, n in composition.items()}
+                symbols = {chemical_symbols[z]: int(row[z]) for z in present}
                 names[key] = Formula.from_dict(symbols).format("hill")
             formulas[frame] = names[key]
     return formulas

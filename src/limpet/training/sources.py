@@ -73,13 +73,15 @@ def open_sources(
     config: Config, atomization: bool | None, report: Callable[[str], None]
 ) -> list[Source]:
     """`atomization` tells which energy the starting model predicts, for the frames to replay."""
+    excluded = set() if config.exclude is None else formulas_in(config.exclude)
     sources: list[Source] = []
     for options in config.data:
         validated = {source.options.head for source in sources if len(source.validation.indices)}
-        sources.append(_open(options, config, None, options.head not in validated, report))
+        must_validate = options.head not in validated
+        sources.append(_open(options, config, excluded, None, must_validate, report))
     if config.replay is not None:
         options = DataOptions(path=config.replay, head=REPLAY_HEAD)
-        replay = _open(options, config, atomization, True, report)
+        replay = _open(options, config, excluded, atomization, True, report)
         # As many old atoms as new ones in an epoch.
         new_atoms = sum(s.train.sizes.sum() * s.options.repeat for s in sources)
         repeat = min(float(new_atoms / replay.train.sizes.sum()), 10.0)
@@ -124,13 +126,13 @@ def _elements(frames: Frames) -> frozenset[int]:
 def _open(
     options: DataOptions,
     config: Config,
+    excluded: set[str],
     atomization: bool | None,
     must_validate: bool,
     report: Callable[[str], None],
 ) -> Source:
     keys = LabelKeys(options.energy_key, options.forces_key, options.stress_key, options.virial_key)
     keys = replace(keys, magmoms=options.magmoms_key)
-    excluded = set() if config.exclude is None else formulas_in(config.exclude)
 
     def frames_of(path: Path) -> tuple[Frames, NDArray[np.object_]]:
         report(f"Reading {path}")

@@ -133,7 +133,7 @@ class SpinTerms:
         self._moments, self._learning = moments.clone().requires_grad_(), torch.is_grad_enabled()
         self._units = to_device(spin.output_units(cutoff), moments.device, moments.dtype)
         with torch.enable_grad():
-            saturated = spin.saturation(self._moments, scales) * self._moments
+            saturated = spin.saturated(self._moments, scales)
             sources = spin.sources(channels * scales, saturated)
             sums = shell_sums(sources, self._centers, self._neighbors, self._distances, cutoff)
             self._fields = sums.view(len(moments), spin.FIELDS, -1)
